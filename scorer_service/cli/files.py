@@ -27,6 +27,12 @@ SheetOption = Annotated[str | None, typer.Option(help="The sheet, if a workbook 
 HeaderLineOption = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="The header's line, if a title is above it.")
 ]
+NoHeaderOption = Annotated[
+    bool, typer.Option("--no-header", help="The first line is a row; columns are named 1, 2, 3.")
+]
+SkipRowsOption = Annotated[
+    int, typer.Option(min=0, metavar="N", help="Rows under the header to leave out.")
+]
 QuotesOption = Annotated[
     bool | None, typer.Option("--quotes/--no-quotes", help="Whether quotes enclose cells.")
 ]
@@ -42,6 +48,8 @@ def read_options(
     sheet: str | None,
     header_line: int | None,
     quotes: bool | None,
+    no_header: bool = False,
+    skip_rows: int = 0,
 ) -> ReadOptions:
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
@@ -50,7 +58,7 @@ def read_options(
         "a".encode(encoding)
     except LookupError:
         raise SetupError(f"--encoding {encoding} is not a known encoding") from None
-    return ReadOptions(encoding, delimiter, sheet, header_line, quotes)
+    return ReadOptions(encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows)
 
 
 def load_questions(path: Path) -> Json:

@@ -22,6 +22,8 @@ class ReadOptions(NamedTuple):
     sheet: str | None = None
     header_line: int | None = None
     quotes: bool | None = None  # Whether they enclose cells. None: yes, unless that looks wrong.
+    no_header: bool = False
+    skip_rows: int = 0
 
 
 class Percentage(float):
