@@ -27,6 +27,7 @@ def evaluate(
     data: labelled.DataArgument,
     questions: labelled.QuestionsOption = None,
     column: files.ColumnOption = None,
+    first_level: labelled.FirstLevelOption = None,
     precision: labelled.PrecisionOption = 0.9,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
     html: Annotated[
@@ -38,6 +39,8 @@ def evaluate(
     sheet: files.SheetOption = None,
     header_line: files.HeaderLineOption = None,
     quotes: files.QuotesOption = None,
+    no_header: files.NoHeaderOption = False,
+    skip_rows: files.SkipRowsOption = 0,
 ) -> None:
     """Measure answers against your labels, and find a threshold.
 
@@ -50,8 +53,10 @@ def evaluate(
         raise SetupError("--html takes a name that ends in .html, in a folder that exists")
     if html and html.exists() and HTML_MARK.encode() not in html.read_bytes():
         raise SetupError(f"{html} exists and is not an earlier report; choose another name")
-    options = files.read_options(encoding, delimiter, sheet, header_line, quotes)
-    rows, notes = labelled.read_labelled(data, questions, column, options)
+    options = files.read_options(
+        encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
+    )
+    rows, notes = labelled.read_labelled(data, questions, column, options, first_level)
     model_id, answers = asyncio.run(_ask(connect(load_settings(model=model)), rows, data))
 
     examples = [example for row in rows for example in row.examples]

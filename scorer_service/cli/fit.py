@@ -25,6 +25,7 @@ def fit(
     ],
     questions: labelled.QuestionsOption = None,
     column: files.ColumnOption = None,
+    first_level: labelled.FirstLevelOption = None,
     precision: labelled.PrecisionOption = 0.9,
     model: ModelOption = None,
     encoding: files.EncodingOption = "utf-8",
@@ -32,11 +33,15 @@ def fit(
     sheet: files.SheetOption = None,
     header_line: files.HeaderLineOption = None,
     quotes: files.QuotesOption = None,
+    no_header: files.NoHeaderOption = False,
+    skip_rows: files.SkipRowsOption = 0,
 ) -> None:
     """Learn better answers from your labels. Serve the result with SCORER_FITS=DIR."""
     settings = load_settings(model=model).model_copy(update={"fits": None})
-    options = files.read_options(encoding, delimiter, sheet, header_line, quotes)
-    rows, notes = labelled.read_labelled(data, questions, column, options)
+    options = files.read_options(
+        encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
+    )
+    rows, notes = labelled.read_labelled(data, questions, column, options, first_level)
     out.mkdir(parents=True, exist_ok=True)
 
     from scorer_service.loading import load_model

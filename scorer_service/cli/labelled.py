@@ -1,6 +1,6 @@
 """Reads the labelled files that `eval` and `fit` take."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -8,9 +8,10 @@ import typer
 
 from scorer_service.cli.files import QUESTIONS_HELP, checked_request, load_questions
 from scorer_service.errors import SetupError
-from scorer_service.quality.examples import Example, read_label
+from scorer_service.quality.examples import Example
+from scorer_service.quality.labels import Label, read_labels
 from scorer_service.tables.reader import open_table
-from scorer_service.tables.table import JSON_LINES, ReadOptions, is_blank, state_of
+from scorer_service.tables.table import JSON_LINES, ReadOptions, Table, is_blank, state_of
 from scorer_service.v1 import scorer_pb2 as pb
 
 DataArgument = Annotated[
@@ -32,6 +33,16 @@ QuestionsOption = Annotated[
 PrecisionOption = Annotated[
     float, typer.Option(min=0, max=1, help="The precision to find a confidence threshold for.")
 ]
+FirstLevelOption = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        max=1,
+        metavar="0|1",
+        help="The number that labels give a scale's lowest level.",
+        show_default="as the labels show",
+    ),
+]
 
 # With one question, its column may also have this name.
 LABEL_COLUMN = "label"
@@ -50,7 +61,11 @@ class _Entry(NamedTuple):
 
 
 def read_labelled(
-    path: Path, questions: Path | None, column: str | None, options: ReadOptions
+    path: Path,
+    questions: Path | None,
+    column: str | None,
+    options: ReadOptions,
+    first_level: int | None = None,
 ) -> tuple[list[LabelledRow], list[str]]:
     """Return the rows, and notes on what was skipped."""
     notes: list[str] = []
@@ -61,7 +76,8 @@ def read_labelled(
     else:
         raise SetupError(f"{path} is read as a table, so it needs --questions FILE")
 
-    rows, unlabelled, blank = [], 0, 0
+    requests: list[tuple[pb.EvaluateRequest, str, list[Label]]] = []
+    unlabelled, blank = 0, 0
     for line, state, asked, expected in entries:
         if state is None:
             blank += 1
@@ -70,21 +86,29 @@ def read_labelled(
         message, request = checked_request(state, asked, where)
         if unknown := expected.keys() - {question.id for question in message.questions}:
             raise SetupError(f"{where}: expected has {min(unknown)!r}, which is not a question")
-        row = LabelledRow(pb.EvaluateRequest(state=message.state), [])
+        kept, labels = pb.EvaluateRequest(state=message.state), []
         for sent, question in zip(message.questions, request.questions, strict=True):
             if is_blank(value := expected.get(sent.id)):
                 unlabelled += 1
                 continue
-            try:
-                label = read_label(value, question, from_table=questions is not None)
-            except ValueError as error:
-                raise SetupError(f"{where}: {sent.id}: {error}") from None
-            row.request.questions.append(sent)
-            row.examples.append(Example(line, sent.id, request.state, question, label))
-        if row.examples:
-            rows.append(row)
-    if not rows:
+            kept.questions.append(sent)
+            labels.append(Label(line, sent.id, question, value, in_table=questions is not None))
+        if labels:
+            requests.append((kept, request.state, labels))
+    if not requests:
         raise SetupError(f"{path} has no labelled row")
+    try:
+        indices, on_scales = read_labels(
+            [x for *_, labels in requests for x in labels], first_level
+        )
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
+    notes += on_scales
+    index = iter(indices)
+    rows = [
+        LabelledRow(kept, [Example(x.line, x.name, text, x.question, next(index)) for x in labels])
+        for kept, text, labels in requests
+    ]
     skipped = {"answers that have no label": unlabelled, "rows that have no text": blank}
     return rows, notes + [f"Skipped {count} {what}." for what, count in skipped.items() if count]
 
@@ -107,11 +131,14 @@ def _table_entries(
     single = len(questions) == 1
     known = [*questions, *([LABEL_COLUMN] if single else []), *([column] if column else [])]
     table = open_table(path, options, known)
-    labels = {
-        id_: table.find(id_) or (single and table.find(LABEL_COLUMN)) or table.column(id_)
-        for id_ in questions
-    }
     text = table.column(column) if column else None
+    if options.no_header and not all(map(table.find, questions)):
+        labels = _labels_by_place(table, questions, text)
+    else:
+        labels = {
+            id_: table.find(id_) or (single and table.find(LABEL_COLUMN)) or table.column(id_)
+            for id_ in questions
+        }
     if text in labels.values():
         raise SetupError(f"--column {column} holds labels; name the column with the text")
     notes += table.notes(
@@ -121,3 +148,14 @@ def _table_entries(
         rest = {key: cell for key, cell in cells.items() if key not in labels.values()}
         expected = {id_: cells.get(key) for id_, key in labels.items()}
         yield _Entry(line, state_of(rest, text), questions, expected)
+
+
+def _labels_by_place(table: Table, ids: Collection[str], text: str | None) -> dict[str, str]:
+    """With no header, the text is `text` or else comes first; the rest follow the questions."""
+    columns = [key for key in table.titles if key != text] if text else list(table.titles)[1:]
+    if len(columns) != len(ids):
+        raise SetupError(
+            f"with --no-header, {table.path} needs {len(ids) + 1} columns, the text and a label "
+            f"for each question, but it has {len(table.titles)}. Add a header"
+        )
+    return dict(zip(ids, columns, strict=True))

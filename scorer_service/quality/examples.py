@@ -1,6 +1,5 @@
-"""Labelled examples: reading a label, and grouping by question."""
+"""Labelled examples, and their grouping by question."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from textwrap import shorten
@@ -8,10 +7,7 @@ from typing import NamedTuple
 
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.readouts import canonical
-from scorer_service.tables.table import folded
 
-YES_NO_LABELS = {"yes": 0, "true": 0, "y": 0, "1": 0, "no": 1, "false": 1, "n": 1, "0": 1}
-NUMBER = re.compile(r"\s*[+-]?\d*\.?\d+\s*")
 # Below this, a question is reported together with the others that have its id.
 MIN_GROUP_ROWS = 10
 
@@ -32,38 +28,6 @@ def option_names(question: Question) -> list[str]:
             f'level {index} "{shorten(o.description, 30, placeholder="…")}"' for index, o in levels
         ]
     return [o.name.lower() if question.kind is Kind.YES_NO else o.name for o in question.options]
-
-
-def read_label(value: object, question: Question, from_table: bool) -> int:
-    """Raises ValueError, saying what is allowed. In JSON a number is always a level's index."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    text = str(value)
-    if question.kind is Kind.YES_NO:
-        if (index := YES_NO_LABELS.get(folded(text))) is None:
-            raise ValueError(f"the label {text[:60]!r} is neither yes (true, 1) nor no (false, 0)")
-        return index
-
-    spellings = [[option.name for option in question.options]]
-    if question.kind is Kind.SCORE:
-        spellings = [[str(index) for index in range(len(question.options))]]
-        if from_table or isinstance(value, str):
-            levels, text = [_number(o.description) for o in question.options], _number(text)
-            # Where levels are themselves numbers, as in 1 to 5, a number is never an index.
-            spellings = [levels] if any(map(NUMBER.fullmatch, levels)) else [levels, *spellings]
-    for names in spellings:
-        if names.count(text) == 1:
-            return names.index(text)
-        loose = [folded(name) for name in names]
-        if loose.count(folded(text)) == 1:
-            return loose.index(folded(text))
-    allowed = " or ".join(", ".join(names)[:200] for names in spellings)
-    raise ValueError(f"the label {text[:60]!r} is not one of {allowed}")
-
-
-def _number(text: str) -> str:
-    """One spelling for 2, +2 and 2.0. Other text stays as it is."""
-    return f"{float(text):.15g}" if NUMBER.fullmatch(text) else text
 
 
 def by_question(examples: Iterable[Example]) -> list[list[Example]]:

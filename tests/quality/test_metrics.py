@@ -4,7 +4,7 @@ import pytest
 
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Kind, Option, Question
-from scorer_service.quality.examples import Example, read_label, report_groups
+from scorer_service.quality.examples import Example, report_groups
 from scorer_service.quality.metrics import Outcome, measure
 from scorer_service.quality.report import Report, findings, to_html
 
@@ -15,7 +15,6 @@ def question(kind, *options, instructions=""):
 
 
 PET = question(Kind.CHOICE, "cat", "<b>dog</b>")
-STARS = question(Kind.SCORE, "1", "2", "3")
 SIZE = question(Kind.SCORE, "Small", "Large")
 YES_NO = question(Kind.YES_NO, "Yes", "No")
 
@@ -60,31 +59,6 @@ def test_the_html_report_keeps_names_as_text_and_loads_nothing():
     assert html.count("<svg") == 2
     assert "&lt;b&gt;dog" in html
     assert not any(text in html for text in ("<script", "<b>", "http", "src="))
-
-
-@pytest.mark.parametrize(
-    ("asked", "value", "from_table", "label"),
-    [
-        (PET, " Cat ", True, 0),
-        (YES_NO, False, False, 1),
-        (YES_NO, "TRUE", True, 0),
-        (YES_NO, 0, True, 1),
-        (SIZE, "large", True, 1),
-        (SIZE, 1.0, True, 1),
-        (STARS, "1", True, 0),
-        (STARS, 1, False, 1),
-        (question(Kind.SCORE, "1.0", "2.0", "3.0"), "2", True, 1),
-        (question(Kind.SCORE, "-2", "-1", "+1"), "1", True, 2),
-    ],
-)
-def test_labels_as_people_type_them(asked, value, from_table, label):
-    assert read_label(value, asked, from_table) == label
-
-
-@pytest.mark.parametrize(("asked", "value"), [(PET, "cow"), (YES_NO, "?"), (SIZE, 2), (STARS, "0")])
-def test_other_labels_are_refused(asked, value):
-    with pytest.raises(ValueError, match=str(value).replace("?", r"\?")):
-        read_label(value, asked, from_table=True)
 
 
 def test_frequent_questions_are_reported_apart_and_one_offs_together():
