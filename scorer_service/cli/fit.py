@@ -27,6 +27,14 @@ def fit(
     column: files.ColumnOption = None,
     first_level: labelled.FirstLevelOption = None,
     precision: labelled.PrecisionOption = 0.9,
+    type_temperature: Annotated[
+        bool,
+        typer.Option(
+            "--type-temperature",
+            help="Also fit a temperature for each type. It moves every question of that type "
+            "that has no fit of its own, whether or not it is in the data.",
+        ),
+    ] = False,
     model: ModelOption = None,
     encoding: files.EncodingOption = "utf-8",
     delimiter: files.DelimiterOption = None,
@@ -51,7 +59,13 @@ def fit(
     served = load_model(settings)
     old_fits = stored_fits(out, served.basis)  # Refuses another model's now, not after the work.
     examples = [example for row in rows for example in row.examples]
-    fitter = Fitter(served.evaluator, examples, heads=settings.engine != "vllm")
+    fitter = Fitter(
+        served.evaluator,
+        examples,
+        heads=settings.engine != "vllm",
+        for_types=type_temperature,
+        stored_for_types=old_fits.by_kind,
+    )
 
     async def run() -> Fits:
         async with served.running():
@@ -61,6 +75,10 @@ def fit(
     fits = asyncio.run(run())
     outdated = old_fits.by_question.keys() & fitter.report.best_unfitted
     notes += [f"{old_fits.by_question[q].name}: its earlier fit is removed." for q in outdated]
+    notes += [
+        f"{out} keeps its earlier temperature for every {kind} question with no fit of its own."
+        for kind in sorted(old_fits.by_kind.keys() - fits.by_kind.keys())
+    ]
     if any(fits) or outdated:
         add_fits(out, served.basis, fits, outdated)
     for name, method, before, after in fitter.report.questions:
@@ -73,4 +91,4 @@ def fit(
     print_lines([*notes, *fitter.report.notes])
     if not any(fits) and not outdated:
         raise SetupError(f"nothing was fitted, and {out} is unchanged")
-    print_lines(["All figures are from held-out folds.", f"Serve with SCORER_FITS={out}"])
+    print_lines(["A new fit's figures are from held-out folds.", f"Serve with SCORER_FITS={out}"])

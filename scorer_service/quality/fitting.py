@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +11,15 @@ import numpy as np
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.evaluator import Evaluator, Plan
-from scorer_service.judging.fits import Fit, Fits, Floats, Method, row_hash, state_digest
+from scorer_service.judging.fits import (
+    Correction,
+    Fit,
+    Fits,
+    Floats,
+    Method,
+    row_hash,
+    state_digest,
+)
 from scorer_service.judging.questions import Kind, Question, Request
 from scorer_service.judging.readouts import Readout, canonical, mean_scores, view_of
 from scorer_service.quality import selection
@@ -43,22 +51,31 @@ class _Observed(NamedTuple):
     readout_mass: list[float]
     head_mass: list[float]
 
-    def outcomes(self, log_probs: Floats, used: Sequence[Method | None] = ()) -> list[Outcome]:
-        outcomes = []
-        for row, example in enumerate(self.examples):
-            masses = self.head_mass if used and used[row] is Method.HEAD else self.readout_mass
-            answer = Answer(tuple(np.exp(log_probs[row]).tolist()), masses[row])
-            outcomes.append(Outcome(example, answer))
-        return outcomes
+    def outcomes(self, log_probs: Floats, method: Method | None = None) -> list[Outcome]:
+        masses = self.head_mass if method is Method.HEAD else self.readout_mass
+        return [
+            Outcome(example, Answer(tuple(np.exp(row).tolist()), mass))
+            for example, row, mass in zip(self.examples, log_probs, masses, strict=True)
+        ]
 
 
 class Fitter:
     def __init__(
-        self, evaluator: Evaluator, examples: Sequence[Example], heads: bool = True
+        self,
+        evaluator: Evaluator,
+        examples: Sequence[Example],
+        heads: bool = True,
+        for_types: bool = False,
+        stored_for_types: Mapping[Kind, Fit] | None = None,
     ) -> None:
-        """`heads` needs an engine that returns hidden states."""
+        """`heads` needs an engine that returns hidden states.
+
+        `for_types` also fits a temperature for each type, which replaces a stored one.
+        """
         self._evaluator = evaluator
         self._heads = heads
+        self._for_types = for_types
+        self._stored_for_types = stored_for_types or {}
         self.report = FitReport()
         self._groups = self._usable_groups(examples)
         for group in self._groups:  # Fails now, not after minutes of scoring.
@@ -69,18 +86,24 @@ class Fitter:
         return sum(map(len, self._groups))
 
     async def fit(self, wanted_precision: float, advance: Callable[[int], None]) -> Fits:
-        fits: dict[Question, Fit] = {}
         by_kind: dict[Kind, list[_Observed]] = defaultdict(list)
         for group in self._groups:
-            observed = await self._observe(group, advance)
-            by_kind[group[0].question.kind].append(observed)
-            if len(group) >= MIN_ROWS and (fit := self._fit_question(observed, wanted_precision)):
-                fits[canonical(group[0].question)] = fit
-        type_fits = {
-            kind: self._fit_type(kind, observed, wanted_precision)
-            for kind, observed in by_kind.items()
-        }
-        return Fits(fits, {kind: fit for kind, fit in type_fits.items() if fit})
+            by_kind[group[0].question.kind].append(await self._observe(group, advance))
+        fits: dict[Question, Fit] = {}
+        type_fits: dict[Kind, Fit] = {}
+        for kind, observed in by_kind.items():
+            stored = self._stored_for_types.get(kind)
+            fallbacks = [stored.correction if stored else None] * len(observed)
+            if self._for_types and (won := self._fit_type(kind, observed, wanted_precision)):
+                type_fits[kind], fallbacks = won[0], list(won[1])
+            if kind in self._evaluator.temperatures.by_kind:  # A set one beats a fitted one.
+                fallbacks = [None] * len(observed)
+            for seen, fallback in zip(observed, fallbacks, strict=True):
+                if len(seen.examples) < MIN_ROWS:
+                    continue
+                if fit := self._fit_question(seen, fallback, wanted_precision):
+                    fits[canonical(seen.examples[0].question)] = fit
+        return Fits(fits, type_fits)
 
     def _usable_groups(self, examples: Sequence[Example]) -> list[list[Example]]:
         """One row for each state, with the options in one order, for each distinct question."""
@@ -104,12 +127,16 @@ class Fitter:
                 + (f" ({count} different questions have this id)." if count > 1 else ".")
             )
         of_kind = Counter(group[0].question.kind for group in groups)
-        return [
-            group
-            for group in groups
-            if len(group) >= MIN_ROWS
-            or of_kind[group[0].question.kind] >= selection.MIN_QUESTIONS_FOR_A_TYPE
-        ]
+        few = [group for group in groups if len(group) < MIN_ROWS]
+        pooled = {kind for kind, n in of_kind.items() if n >= selection.MIN_QUESTIONS_FOR_A_TYPE}
+        if self._for_types:
+            return [g for g in groups if len(g) >= MIN_ROWS or g[0].question.kind in pooled]
+        if any(group[0].question.kind in pooled for group in few):
+            self.report.notes.append(
+                "--type-temperature fits one temperature for all questions of a type, "
+                "including those that are not in this file."
+            )
+        return [group for group in groups if len(group) >= MIN_ROWS]
 
     def _plans(self, example: Example, with_head: bool) -> list[Plan]:
         request = Request(example.state, (example.question,))
@@ -141,7 +168,10 @@ class Fitter:
         rows = selection.Rows(labels, np.array(scores), states, temperature)
         return _Observed(group, rows, masses[False], masses[True])
 
-    def _fit_question(self, observed: _Observed, wanted_precision: float) -> Fit | None:
+    def _fit_question(
+        self, observed: _Observed, for_type: Correction | None, wanted_precision: float
+    ) -> Fit | None:
+        """`for_type` is what the question is served with if it gets no fit of its own."""
         examples, rows = observed.examples, observed.rows
         name, question = examples[0].name, examples[0].question
         methods = self._safe_methods(name, question, rows)
@@ -149,10 +179,13 @@ class Fitter:
 
         before = measure(observed.outcomes(rows.log_probs(None)), wanted_precision)
         if correction is None:
-            self.report.questions.append(QuestionReport(name, None, before, before))
+            after = measure(observed.outcomes(rows.log_probs(for_type)), wanted_precision)
+            method = for_type.method if for_type else None
+            self.report.questions.append(QuestionReport(name, method, before, after))
             self.report.best_unfitted.append(canonical(question))
             return None
-        after = measure(observed.outcomes(*selection.held_out(rows, methods)), wanted_precision)
+        held_out = selection.held_out(rows, correction.method)
+        after = measure(observed.outcomes(held_out, correction.method), wanted_precision)
         self.report.questions.append(QuestionReport(name, correction.method, before, after))
         return Fit(name, correction, _hashes(examples), question)
 
@@ -179,12 +212,18 @@ class Fitter:
 
     def _fit_type(
         self, kind: Kind, observed: list[_Observed], wanted_precision: float
-    ) -> Fit | None:
+    ) -> tuple[Fit, list[Correction]] | None:
+        """The fit and, for each question, the one that was learned without it."""
         questions = [question.rows for question in observed]
         if (correction := selection.choose_for_type(questions)) is None:
+            self.report.notes.append(
+                f"No temperature was fitted for all {kind} questions: it must clearly win on "
+                f"{selection.MIN_QUESTIONS_FOR_A_TYPE} or more different ones."
+            )
             return None
+        without_each = selection.held_out_for_type(questions)
         before, after = [], []
-        for seen, held_out in zip(observed, selection.held_out_for_type(questions), strict=True):
+        for seen, held_out in zip(observed, without_each, strict=True):
             before += seen.outcomes(seen.rows.log_probs(None))
             after += seen.outcomes(seen.rows.log_probs(held_out))
         measured = measure(before, wanted_precision), measure(after, wanted_precision)
@@ -193,7 +232,8 @@ class Fitter:
             f"A temperature of {correction.temperature:.2f} won on held-out {kind} questions. "
             f"It applies to every {kind} question that has no fit of its own."
         )
-        return Fit(kind, correction, _hashes([e for group in observed for e in group.examples]))
+        hashes = _hashes([example for group in observed for example in group.examples])
+        return Fit(kind, correction, hashes), without_each
 
 
 def _hashes(examples: Sequence[Example]) -> frozenset[str]:

@@ -84,13 +84,15 @@ def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
     chance = fmean(1 / len(example.question.options) for example, _ in outcomes)
     interval, bins, cuts = _interval(right, rows), _reliability(outcomes), _cuts(outcomes)
     wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
+    better = interval[0] > max(majority, chance)
+    option_counts = {len(example.question.options) for example, _ in outcomes}
     return Metrics(
         type=kind,
         rows=rows,
         accuracy=right / rows,
         accuracy_interval=interval,
         majority_rate=majority,
-        better_than_guessing=interval[0] > max(majority, chance),
+        better_than_guessing=better,
         nll=fmean(
             -math.log(max(answer.probabilities[example.label], SMALLEST_PROBABILITY))
             for example, answer in outcomes
@@ -109,7 +111,8 @@ def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
             for (expected, answered), count in wrong[:LISTED_CONFUSIONS]
         ],
         wanted_precision=wanted_precision,
-        routing=_routing(cuts, wanted_precision, {len(e.question.options) for e, _ in outcomes}),
+        # A guesser can reach any precision, on a common label or on a lucky run of rows.
+        routing=_routing(cuts, wanted_precision, option_counts) if better else None,
         reliability=bins,
         coverage=cuts[:: -math.ceil(len(cuts) / 100)][::-1],
     )

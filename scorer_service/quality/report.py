@@ -35,10 +35,13 @@ def figures(metrics: Metrics) -> dict[str, str]:
 
 def findings(metrics: Metrics) -> list[str]:
     sentences = []
-    if not metrics.better_than_guessing:
-        sentences.append("On these rows the model is no better than guessing the commonest label.")
     wanted = f"{metrics.wanted_precision * 100:g}%"
-    if routing := metrics.routing:
+    if not metrics.better_than_guessing:
+        sentences.append(
+            "On these rows the model is no better than guessing the commonest label, "
+            "so no threshold is recommended."
+        )
+    elif routing := metrics.routing:
         low, high = routing.precision_interval
         sentences.append(
             f"For {wanted} precision, act where {_condition(metrics.type, routing)}. "

@@ -1,4 +1,4 @@
-"""Chooses a correction by cross-validation, and judges that choice on folds it never saw."""
+"""Chooses a correction by cross-validation, and gives its answers for rows it never saw."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -41,32 +41,25 @@ class Rows(NamedTuple):
         return np.asarray(log_softmax(scores / (correction or self).temperature, axis=1))
 
     def loss(self, correction: Correction | None) -> float:
-        return -float(self.log_probs(correction)[np.arange(len(self.labels)), self.labels].sum())
+        return self.loss_of(self.log_probs(correction))
+
+    def loss_of(self, log_probs: Floats) -> float:
+        return -float(log_probs[np.arange(len(self.labels)), self.labels].sum())
 
 
 def choose(rows: Rows, methods: Sequence[Method]) -> Correction | None:
     """The method with the lowest held-out NLL, learned on all rows; None if none beats no fit."""
-    losses = {
-        method: sum(
-            rows.take(test).loss(_learn(method, rows.take(train)))
-            for train, test in _folds(rows.labels)
-        )
-        for method in methods
-    }
+    losses = {method: rows.loss_of(held_out(rows, method)) for method in methods}
     best = min(losses, key=losses.__getitem__)
     return _learn(best, rows) if losses[best] < rows.loss(None) else None
 
 
-def held_out(rows: Rows, methods: Sequence[Method]) -> tuple[Floats, list[Method | None]]:
-    """Each row's log-probabilities and method, from a choice that was made without that row."""
+def held_out(rows: Rows, method: Method) -> Floats:
+    """Each row's log-probabilities, from that method learned without the row."""
     log_probs = np.empty_like(rows.scores)
-    used: list[Method | None] = [None] * len(rows.labels)
     for train, test in _folds(rows.labels):
-        correction = choose(rows.take(train), methods)
-        log_probs[test] = rows.take(test).log_probs(correction)
-        for row in test:
-            used[row] = correction.method if correction else None
-    return log_probs, used
+        log_probs[test] = rows.take(test).log_probs(_learn(method, rows.take(train)))
+    return log_probs
 
 
 def choose_for_type(questions: Sequence[Rows]) -> Correction | None:

@@ -2,14 +2,16 @@
 
 import asyncio
 import json
+import math
 import re
 
+import numpy as np
 import pytest
 
 from scorer_service import loading
 from scorer_service.cli.labelled import read_labelled
 from scorer_service.errors import SetupError
-from scorer_service.quality.fit_files import load_fits
+from scorer_service.quality.fit_files import stored_fits
 from scorer_service.quality.fitting import Fitter
 from scorer_service.tables.table import ReadOptions
 from scorer_service.v1 import scorer_pb2 as pb
@@ -19,12 +21,13 @@ from tests.servers import AUTH, KEY, MODEL, ScriptedEngine, altered, clients
 
 EXAMPLE = ROOT / "examples/support"
 QUESTIONS = ("--questions", EXAMPLE / "questions.json")
+EXACT = {"model": MODEL, "device": "cpu", "dtype": "float32"}
 
 
 def test_from_a_labelled_file_to_a_served_head(tmp_path):
     lines = (EXAMPLE / "messages.csv").read_text().splitlines(keepends=True)
     (tmp_path / "train.csv").write_text("".join(lines[:61]))
-    fitted = scorer(tmp_path, "fit", "train.csv", *QUESTIONS, "--out", "fits", model=MODEL)
+    fitted = scorer(tmp_path, "fit", "train.csv", *QUESTIONS, "--out", "fits", **EXACT)
     assert "after: head" in fitted.stdout, fitted.stderr
     assert lines[1][:20] not in (tmp_path / "fits/fits.json").read_text()
 
@@ -32,7 +35,7 @@ def test_from_a_labelled_file_to_a_served_head(tmp_path):
     options = [{"name": name, "description": text} for name, text in team["criteria"].items()]
     reordered = {"id": "x", "type": "choice", "question": team["instructions"]}
     with (
-        started(tmp_path, "serve", model=MODEL, fits="fits", api_key=KEY) as server,
+        started(tmp_path, "serve", **EXACT, fits="fits", api_key=KEY) as server,
         clients(server.target, server.url) as service,
     ):
         arguments = "eval", EXAMPLE / "messages.csv", *QUESTIONS, "--json", "--html", "report.html"
@@ -47,7 +50,7 @@ def test_from_a_labelled_file_to_a_served_head(tmp_path):
     assert report["questions"]["team"]["better_than_guessing"]
     assert "Left out 60" in (tmp_path / "report.html").read_text()
     assert second["probabilities"] == pytest.approx(
-        first["answers"]["q"]["probabilities"], abs=0.03
+        first["answers"]["q"]["probabilities"], abs=1e-4
     )
     assert 0 < second["label_mass"] < 1
     assert listed == pb.Fit(name="team", method=pb.FIT_METHOD_HEAD, training_rows=60)
@@ -113,7 +116,7 @@ def fit_scripted(tmp_path, model, monkeypatch):
     engine.scores = lambda prompt: [-0.001, -7]
     monkeypatch.setattr(loading, "load_model", lambda _: altered(model, engine=engine))
 
-    def fit(instructions, labels):
+    def fit(instructions, labels, *options):
         rows = [
             {
                 "state": str(n),
@@ -123,9 +126,11 @@ def fit_scripted(tmp_path, model, monkeypatch):
             for n, (asked, label) in enumerate(zip(instructions, labels, strict=True))
         ]
         data = write_rows(tmp_path / "rows.jsonl", rows)
-        output = invoke(tmp_path, "fit", data, "--out", tmp_path / "fits", engine="vllm").stdout
-        return output, list(load_fits(tmp_path / "fits", model.basis))
+        arguments = "fit", data, "--out", tmp_path / "fits", *options
+        output = " ".join(invoke(tmp_path, *arguments, engine="vllm").stdout.split())
+        return output, list(stored_fits(tmp_path / "fits", model.basis))
 
+    fit.engine = engine
     return fit
 
 
@@ -135,10 +140,65 @@ def test_an_earlier_fit_goes_when_new_labels_need_none(fit_scripted):
     assert ("earlier fit is removed" in output, fits) == (True, [])
 
 
-def test_a_temperature_for_a_type_comes_with_figures(fit_scripted):
-    output, [fit] = fit_scripted([f"Is it {n}?" for n in range(40)], [True, False] * 20)
-    assert fit.correction.temperature > 10
-    assert re.search(r"NLL +│ 3\.500 +│ 0\.[67]", output), output
+def before_and_after(output, figure):
+    found = re.search(rf"{figure}[^│]*│ ([\d.]+)[^│]*│ ([\d.]+)", output)
+    return float(found[1]), float(found[2])
+
+
+ONE_OFFS = [f"Is it {n}?" for n in range(40)], [True, True, True, False] * 10
+
+
+def test_a_temperature_for_a_type_is_fitted_only_when_asked(fit_scripted):
+    output, fits = fit_scripted(*ONE_OFFS)
+    assert (fits, "--type-temperature" in output) == ([], True)
+
+    output, [fit] = fit_scripted(*ONE_OFFS, "--type-temperature")
+    yes = 0.75 * 41 / 42 + 0.5 / 42  # Three in four, smoothed by one row's worth.
+    assert fit.correction.temperature == pytest.approx(6.999 / math.log(yes / (1 - yes)), rel=1e-4)
+    assert before_and_after(output, "NLL") == (1.751, 0.588)  # On its own rows it would be 0.562.
+
+
+def test_a_stored_temperature_for_a_type_stays_and_counts_in_the_figures(fit_scripted):
+    _, [stored] = fit_scripted(*ONE_OFFS, "--type-temperature")
+    output, [kept] = fit_scripted(["Late?"] * 20, [True] * 20)
+    assert kept.correction.temperature == stored.correction.temperature
+    served = math.log(1 + math.exp(-6.999 / kept.correction.temperature))
+    assert "after: type temperature" in output
+    assert before_and_after(output, "NLL") == (0.001, round(served, 3))
+
+
+def test_the_figures_are_those_of_the_method_that_is_saved(fit_scripted):
+    """With a slight lean to No, some folds would choose a bias. A temperature moves no answer."""
+    rng = np.random.default_rng(12)
+    labels = [True, False] * 15
+    leads = iter(rng.normal(size=30) * 4 + np.where(labels, 1, -3))
+    fit_scripted.engine.scores = lambda prompt: [-20 + next(leads), -20]
+    output, [fit] = fit_scripted(["Late?"] * 30, labels)
+    before, after = before_and_after(output, "accuracy")
+    assert (fit.correction.method, after) == ("temperature", before)
+
+
+def test_fit_recommends_no_threshold_for_a_guesser(fit_scripted):
+    output, [_] = fit_scripted(["Late?"] * 40, [True] * 37 + [False] * 3)
+    assert "no better than guessing" in output
+    assert "act where" not in output
+
+
+def test_eval_takes_the_options_for_labels_and_headers(tmp_path, scripted):
+    mood = {"type": "score", "instructions": "How upset?", "criteria": ["calm", "cross", "furious"]}
+    (tmp_path / "mood.json").write_text(json.dumps({"mood": mood}))
+    (tmp_path / "bare.csv").write_text("Thanks,1\nToo slow,2\n")
+    (tmp_path / "survey.csv").write_text("text,mood\nYour text,Your mood\nThanks,1\nToo slow,2\n")
+
+    def evaluate(name, *options):
+        arguments = "eval", tmp_path / name, "--questions", tmp_path / "mood.json", "--json"
+        return invoke(tmp_path, *arguments, *options, target=scripted.target, api_key=KEY)
+
+    for given in (("bare.csv", "--no-header"), ("survey.csv", "--skip-rows", 1)):
+        refused = evaluate(*given)
+        assert (refused.exit_code, "--first-level" in refused.stderr) == (1, True)
+        measured = json.loads(evaluate(*given, "--first-level", 1).stdout)["questions"]["mood"]
+        assert (measured["rows"], measured["accuracy"]) == (2, 0.5)
 
 
 def test_thin_data_is_reported_and_no_option_becomes_impossible(tmp_path, model):

@@ -33,9 +33,21 @@ def test_figures_worked_out_by_hand():
     assert metrics.brier == pytest.approx((12 * 0.005 + 4 * 0.245 + 4 * 0.845) / 20)
     assert metrics.calibration_error == pytest.approx((12 * 0.05 + 8 * 0.15) / 20)
     assert [(c.expected, c.rows) for c in metrics.confusions] == [("cat", 4)]
-    assert metrics.routing.threshold == pytest.approx(0.9, abs=0.0011)
-    assert (metrics.routing.coverage, metrics.routing.precision) == (0.6, 1)
-    assert "no better than guessing" in findings(metrics)[0]
+    assert [(cut.coverage, cut.precision) for cut in metrics.coverage] == [(0.6, 1), (1, 0.8)]
+
+
+def test_the_threshold_is_the_lowest_that_reaches_the_precision():
+    sure = [((0.875, 0.125), 0), ((0.125, 0.875), 1)] * 12
+    unsure = [((0.625, 0.375), 0), ((0.625, 0.375), 1)] * 8
+    routing = measure(outcomes(PET, *sure, *unsure), 0.9).routing
+    assert (routing.threshold, routing.coverage, routing.precision) == (0.75, 0.6, 1)
+
+
+def test_a_guesser_gets_no_threshold_although_a_common_label_reaches_the_precision():
+    metrics = measure(outcomes(PET, *[((0.9, 0.1), 0)] * 95, *[((0.9, 0.1), 1)] * 5), 0.9)
+    assert (metrics.accuracy, metrics.routing) == (0.95, None)
+    assert findings(metrics)[0].endswith("the commonest label, so no threshold is recommended.")
+    assert "precision" not in " ".join(findings(metrics))
 
 
 def test_a_good_model_is_not_called_a_guesser_and_a_score_has_an_error():
@@ -49,8 +61,9 @@ def test_a_threshold_for_yes_or_no_is_also_given_as_probabilities():
 
 
 def test_a_few_lucky_rows_give_no_threshold():
-    rows = outcomes(PET, *[((0.99, 0.01), 0)] * 3, *[((0.6, 0.4), 1)] * 20)
-    assert measure(rows, 0.9).routing is None
+    rows = outcomes(PET, *[((0.99, 0.01), 0)] * 3, *[((0.4, 0.6), 1), ((0.6, 0.4), 0)] * 30)
+    metrics = measure(rows + outcomes(PET, *[((0.6, 0.4), 1)] * 20), 0.9)
+    assert (metrics.better_than_guessing, metrics.routing) == (True, None)
 
 
 def test_the_html_report_keeps_names_as_text_and_loads_nothing():

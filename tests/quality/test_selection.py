@@ -48,9 +48,8 @@ def test_the_method_that_holds_the_signal_wins():
 def test_held_out_figures_on_noise_stay_at_chance():
     rng = np.random.default_rng(0)
     labels = np.arange(120) % 2
-    log_probs, _ = held_out(
-        Rows(labels, rng.normal(size=(120, 2)), rng.normal(size=(120, 500)), 1), [Method.HEAD]
-    )
+    noise = Rows(labels, rng.normal(size=(120, 2)), rng.normal(size=(120, 500)), 1)
+    log_probs = held_out(noise, Method.HEAD)
     assert (log_probs.argmax(1) == labels).mean() < 0.62
 
 
