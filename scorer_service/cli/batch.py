@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Annotated
@@ -26,10 +26,21 @@ from scorer_service.rpc.responses import read_answer
 from scorer_service.settings import load_settings
 from scorer_service.tables import writer
 from scorer_service.tables.reader import open_table
-from scorer_service.tables.table import Row, Table, cell_text, folded, state_of
+from scorer_service.tables.table import (
+    Row,
+    Table,
+    Unreadable,
+    WholeFloat,
+    cell_text,
+    folded,
+    is_blank,
+    problem_of,
+    state_of,
+)
 from scorer_service.v1 import scorer_pb2 as pb
 
 REVIEW, ERROR = "needs_review", "scorer_error"
+FINGERPRINTS = "model weights or settings"
 # Faults of one row, and whether a resumed run would meet them again. Any other stops the run.
 ROW_FAULTS = {
     "INVALID_REQUEST": True,
@@ -57,7 +68,13 @@ def batch(
     delimiter: files.DelimiterOption = None,
     sheet: files.SheetOption = None,
     header_line: files.HeaderLineOption = None,
+    no_header: files.NoHeaderOption = False,
+    skip_rows: files.SkipRowsOption = 0,
     quotes: files.QuotesOption = None,
+    keep_unverified: Annotated[
+        bool,
+        typer.Option("--keep-unverified", help="Resume with saved answers of an unknown model."),
+    ] = False,
 ) -> None:
     """Answer the questions for every row of a file. Run it again to resume after a stop.
 
@@ -65,7 +82,9 @@ def batch(
     """
     _check_out(out, rows)
     settings = load_settings(model=model)
-    options = files.read_options(encoding, delimiter, sheet, header_line, quotes)
+    options = files.read_options(
+        encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
+    )
     asked = files.load_questions(questions)
     table = open_table(rows, options, [column] if column else [])
     job = _Job(table, table.column(column) if column else None, files.to_request("", asked), out)
@@ -77,7 +96,9 @@ def batch(
     try:
         saved.require_same("texts (the rows, or --column)", digest)
         saved.require_same("questions", json.dumps(asked))
-        if saved.count() < total:
+        if saved.count() and not saved.identity(FINGERPRINTS):
+            _admit_unverified(saved, keep_unverified)
+        if any(saved.get(row.line) is None for row in table.rows()):
             asyncio.run(job.score(connect(settings), saved, total))
         if job.survey() != (total, digest):
             raise SetupError(f"{rows} changed during the run")
@@ -113,6 +134,49 @@ def _check_out(out: Path, rows: Path) -> None:
         raise SetupError(f"--out must end in {', '.join(writer.SUFFIXES)}, in a folder that exists")
 
 
+def _admit_unverified(saved: SavedProgress, allowed: bool) -> None:
+    doubt = (
+        f"The {saved.count()} answers in {saved.path} cannot be verified: it does not say "
+        "which weights and settings gave them."
+    )
+    if not allowed:
+        raise SetupError(
+            f"{doubt} Pass --keep-unverified to go on with them, or choose another --out"
+        )
+    print_lines([f"{doubt} They are kept."])
+
+
+async def _served(connection: Connection) -> Sequence[pb.Model]:
+    return (await connection.upstream.models(connection.metadata)).models
+
+
+def _fingerprints(served: Sequence[pb.Model]) -> str:
+    """Empty if the server reports none."""
+    return " ".join(sorted({model.fingerprint for model in served}))
+
+
+async def _require_same_model(connection: Connection, saved: SavedProgress) -> str:
+    served = await _served(connection)
+    if not saved.identity(FINGERPRINTS):  # Any saved answers were admitted as unverified.
+        # Progress from before fingerprints at least names its model.
+        named = {name for name, *_ in json.loads(saved.identity("model settings") or "[]")}
+        if saved.count() and named and named.isdisjoint(model.id for model in served):
+            raise SetupError(
+                f"{saved.path} holds answers of another model, {min(named)}. "
+                "Serve that to resume, or choose another --out"
+            )
+        saved.forget(FINGERPRINTS)
+    saved.require_same(FINGERPRINTS, fingerprints := _fingerprints(served))
+    return fingerprints
+
+
+def _as_digested(cell: object) -> object:
+    """Progress files hold the digest, so how a cell enters it must never change."""
+    if isinstance(cell, Unreadable):
+        return None
+    return float(cell) if isinstance(cell, WholeFloat) else cell
+
+
 class _Job:
     def __init__(
         self, table: Table, column: str | None, asked: pb.EvaluateRequest, out: Path
@@ -133,14 +197,18 @@ class _Job:
             raise SetupError(
                 f"{self._table.path} has a column {min(taken)!r}, which the output adds; rename it"
             )
-        return {**self._table.titles, **{name: name for name in added}}
+        titles = {**self._table.titles, **{name: name for name in added}}
+        writer.check_titles(self._out, titles)
+        return titles
 
     def survey(self) -> tuple[int, str]:
         """Read the whole file before any scoring. Return its number of rows, and their digest."""
         count, digest = 0, hashlib.sha256()
         for count, row in enumerate(self._table.rows(), 1):
             writer.check_row(self._out, count, row)
-            digest.update(json.dumps([row.line, state_of(row.cells, self._column)]).encode())
+            cells = {key: _as_digested(cell) for key, cell in row.cells.items()}
+            if not all(map(is_blank, cells.values())):
+                digest.update(json.dumps([row.line, state_of(cells, self._column)]).encode())
         if not count:
             raise SetupError(f"{self._table.path} has no rows below its header")
         return count, digest.hexdigest()
@@ -151,23 +219,15 @@ class _Job:
         def work() -> Iterator[tuple[int, pb.EvaluateRequest]]:
             for line, cells, _ in self._table.rows():
                 if saved.get(line) is None:
-                    state = state_of(cells, self._column)
-                    request = pb.EvaluateRequest(state=to_content(state), questions=self._questions)
-                    if state is not None and request.ByteSize() <= MAX_REQUEST_BYTES:
+                    request = self._request(cells)
+                    if isinstance(request, str):
+                        saved.add(line, {ERROR: request}, final=True)
+                        advance(1)
+                    else:
                         yield line, request
-                        continue
-                    problem = f"over {MAX_REQUEST_BYTES} bytes"
-                    if state is None:
-                        problem = "blank, or a spreadsheet's error value"
-                    saved.add(line, {ERROR: f"the text is {problem}"}, final=True)
-                    advance(1)
 
         async with connecting as connection:
-            served = (await connection.upstream.models(connection.metadata)).models
-            identity = [
-                [m.id, m.readout, m.prompt_format_version, list(map(str, m.fits))] for m in served
-            ]
-            saved.require_same("model settings", json.dumps(identity))
+            fingerprints = await _require_same_model(connection, saved)
             with progress(total, saved.count()) as advance:
                 async for line, result in connection.stream(work()):
                     if not isinstance(result, Refusal):
@@ -177,6 +237,19 @@ class _Job:
                     else:
                         raise result
                     advance(1)
+            if _fingerprints(await _served(connection)) != fingerprints:
+                saved.forget(FINGERPRINTS)
+                raise SetupError("the served model changed during the run")
+
+    def _request(self, cells: writer.Cells) -> pb.EvaluateRequest | str:
+        """Or why the row cannot be asked about."""
+        if (state := state_of(cells, self._column)) is None:
+            blank = "the text is blank, or a spreadsheet's error value"
+            return problem_of(cells, self._column) or blank
+        request = pb.EvaluateRequest(state=to_content(state), questions=self._questions)
+        if request.ByteSize() > MAX_REQUEST_BYTES:
+            return f"the text is over {MAX_REQUEST_BYTES} bytes"
+        return request
 
     def results(
         self, saved: SavedProgress, review_below: float | None, counts: Counter[str]

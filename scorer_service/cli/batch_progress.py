@@ -29,11 +29,18 @@ class SavedProgress:
         """Results made with anything else must not be mixed with new ones."""
         verb = "IGNORE" if self.count() else "REPLACE"
         self._run(f"INSERT OR {verb} INTO job VALUES (?, ?)", what, identity)
-        if self._run("SELECT identity FROM job WHERE what = ?", what).fetchone() != (identity,):
+        if self.identity(what) != identity:
             raise SetupError(
                 f"{self.path} holds an unfinished run with {what} that differ from these. "
                 "Restore them to resume, or delete that file to start again"
             )
+
+    def identity(self, what: str) -> str | None:
+        row = self._run("SELECT identity FROM job WHERE what = ?", what).fetchone()
+        return str(row[0]) if row else None
+
+    def forget(self, what: str) -> None:
+        self._run("DELETE FROM job WHERE what = ?", what)
 
     def add(self, line: int, cells: Mapping[str, object], final: bool) -> None:
         self._run("INSERT INTO results VALUES (?, ?, ?)", line, json.dumps(cells), final)

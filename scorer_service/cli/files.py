@@ -28,7 +28,7 @@ HeaderLineOption = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="The header's line, if a title is above it.")
 ]
 NoHeaderOption = Annotated[
-    bool, typer.Option("--no-header", help="The first line is a row; columns are named 1, 2, 3.")
+    bool, typer.Option("--no-header", help="The first line is a row; columns go by number.")
 ]
 SkipRowsOption = Annotated[
     int, typer.Option(min=0, metavar="N", help="Rows under the header to leave out.")
@@ -54,9 +54,11 @@ def read_options(
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise SetupError("--delimiter takes one character, or the word tab")
+    if no_header and header_line:
+        raise SetupError("pass --no-header or --header-line, not both")
     try:
         "a".encode(encoding)
-    except LookupError:
+    except (LookupError, UnicodeError):
         raise SetupError(f"--encoding {encoding} is not a known encoding") from None
     return ReadOptions(encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows)
 

@@ -1,16 +1,16 @@
 """Opens a file of rows as people save it. Where a file is ambiguous, it says why and stops."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import jiter
-
 from scorer_service.errors import SetupError
-from scorer_service.tables.records import BadQuoting, Record, lines, sheet_records, text_records
+from scorer_service.tables.header import looks_like_a_row, repeats_a_title
+from scorer_service.tables.json_lines import json_rows
+from scorer_service.tables.records import Record, Records, text_readings, top_records
 from scorer_service.tables.table import (
     DELIMITED,
     JSON_LINES,
@@ -21,13 +21,9 @@ from scorer_service.tables.table import (
     cell_text,
     folded,
     is_blank,
+    unnamed,
 )
-
-DELIMITERS = ",;\t|"
-# How far down the header may be, in rows that are not empty.
-HEADER_SEARCH_ROWS = 20
-
-Records = Callable[[], Iterator[Record]]
+from scorer_service.tables.workbook import read_sheet
 
 
 class _Layout(NamedTuple):
@@ -45,16 +41,19 @@ def open_table(path: Path, options: ReadOptions, known: Sequence[str] = ()) -> T
     """The header is the first row with the most of the `known` columns."""
     suffix = path.suffix.lower()
     if suffix in JSON_LINES:
-        rows = partial(_json_rows, path, options.encoding)
+        if options.no_header or options.skip_rows:
+            raise SetupError(f"{path}: --no-header and --skip-rows do not apply to JSON Lines")
+        rows = partial(json_rows, path, options.encoding)
         if not (titles := {key: key for row in rows() for key in row.cells}):
             raise SetupError(f"{path} is empty")
         return Table(path, options, titles, rows)
     readings: dict[str | None, Records]
+    warnings: list[str] = []
     if suffix in WORKBOOKS:
-        readings = {None: partial(sheet_records, path, options.sheet)}
+        sheet = read_sheet(path, options.sheet)
+        readings, warnings = {None: sheet.records}, sheet.notes()
     elif suffix in DELIMITED:
-        delimiters = options.delimiter or ("\t" if suffix == ".tsv" else DELIMITERS)
-        readings = {mark: partial(text_records, path, options, mark) for mark in delimiters}
+        readings = text_readings(path, options)
     else:
         raise SetupError(f"{path}: save it as .csv, .tsv, .xlsx or .jsonl")
 
@@ -62,37 +61,53 @@ def open_table(path: Path, options: ReadOptions, known: Sequence[str] = ()) -> T
     layouts = [
         layout
         for delimiter, records in readings.items()
-        for layout in _layouts(delimiter, records, wanted, options.header_line)
+        for layout in _layouts(delimiter, records, wanted, options)
     ]
     if not layouts:
-        next(next(iter(readings.values()))(), None)  # Raises whatever made it unreadable.
+        any(r.cells for r in next(iter(readings.values()))())  # Raises what made it unreadable.
         where = f" on line {options.header_line}" if options.header_line else ""
         raise SetupError(f"{path} is empty{where}")
-    layout = _best_layout(path, layouts)
-    if not options.header_line:
+    layout = _best_layout(path, layouts, options.no_header)
+    first = layout.below[0] if options.no_header else layout.header
+    if any("\0" in cell_text(cell) for cell in first.cells):
+        raise SetupError(
+            f"{path}: line {first.line} is not text. Pass its encoding, such as --encoding utf-16, "
+            "or utf-16-le if it has no byte order mark"
+        )
+    if not options.header_line and not options.no_header:
         _refuse_doubtful_header(path, layout, layouts)
-    titles = _titles(path, layout.header)
-    rows = partial(_headed_rows, path, layout, list(titles))
-    return Table(path, options, titles, rows, layout.delimiter, layout.header.line)
+        if not wanted or repeats_a_title(layout.header, layout.below, wanted):
+            _refuse_missing_header(path, layout)
+    titles = _titles(layout.header)
+    rows = partial(_headed_rows, path, layout, list(titles), options.skip_rows)
+    delimiter = layout.delimiter if len(titles) > 1 or len(readings) == 1 else None
+    return Table(path, options, titles, rows, delimiter, layout.header.line, warnings)
 
 
 def _layouts(
-    delimiter: str | None, records: Records, wanted: set[str], header_line: int | None
+    delimiter: str | None, records: Records, wanted: set[str], options: ReadOptions
 ) -> Iterator[_Layout]:
-    top: list[Record] = []
-    with contextlib.suppress(BadQuoting):  # With the right delimiter, reading the rows says so.
-        from_header = itertools.dropwhile(lambda r: r.line < (header_line or 0), records())
-        top.extend(itertools.islice(from_header, HEADER_SEARCH_ROWS))
+    if options.no_header:
+        if top := top_records(lambda: itertools.islice(records(), options.skip_rows, None)):
+            # Where cells are separated, the first row sets their number, as a header would.
+            count = top[0].width if delimiter else max(len(record.cells) for record in top)
+            header = Record(0, [unnamed(number + 1) for number in range(count)], count)
+            yield _Layout(delimiter, records, [], header, top, 0)
+        return
+    top = top_records(records, options.header_line or 1)
     for index, record in enumerate(top):
-        if header_line in (None, record.line):
+        if options.header_line in (None, record.line):
             found = len(wanted & {folded(cell_text(cell)) for cell in record.cells})
             yield _Layout(delimiter, records, top[:index], record, top[index + 1 :], found)
 
 
-def _best_layout(path: Path, layouts: list[_Layout]) -> _Layout:
-    def rank(layout: _Layout) -> tuple[int, int, bool, bool]:
+def _best_layout(path: Path, layouts: list[_Layout], no_header: bool) -> _Layout:
+    def rank(layout: _Layout) -> tuple[int, ...]:
         header = layout.header
         ragged = any(record.width != header.width for record in layout.below)
+        if no_header:  # The first row says no more than the others do.
+            some_unsplit = any(record.width == 1 for record in layout.below)
+            return ragged and some_unsplit, header.width == 1, ragged
         return -layout.known_columns, header.line, header.width == 1, ragged
 
     best, *others = sorted(layouts, key=rank)
@@ -116,53 +131,68 @@ def _refuse_doubtful_header(path: Path, layout: _Layout, layouts: list[_Layout])
         if any(all(len(record.cells) > 1 for record in rows) for rows in splits):
             raise SetupError(
                 f"{path}: line {header.line} has one cell and the rows below have more. "
-                "If it is a title, pass --header-line; if it is the header, pass --column"
+                "If it is a title, pass --header-line; if it is the header, pass --column; "
+                "if there is no header, pass --no-header"
             )
 
 
-def _titles(path: Path, header: Record) -> dict[str, str]:
-    titles: dict[str, str] = {}
-    where = f"{path}: the header on line {header.line}"
-    for number, title in enumerate(map(cell_text, header.cells), 1):
-        key = title.strip() or f"column {number}"
-        if key in titles:
-            raise SetupError(f"{where} has two columns named {key!r}")
-        if "\0" in key:
-            raise SetupError(f"{where} is not text. Pass its encoding: --encoding utf-16-le?")
+def _refuse_missing_header(path: Path, layout: _Layout) -> None:
+    """Nothing else would show that the first text was taken for a title."""
+    header = layout.header
+    if len(header.cells) == 1:
+        raise SetupError(
+            f"{path} has one column, and line {header.line} could be its header or a text. "
+            "Pass --column with the header's name, or --no-header"
+        )
+    if looks_like_a_row(header, layout.below):
+        raise SetupError(
+            f"{path}: line {header.line} looks like a row, not a header. Pass --no-header; or, "
+            f"if it is the header, --header-line {header.line}"
+        )
+
+
+def _titles(header: Record) -> dict[str, str]:
+    typed = [cell_text(cell) for cell in _with_merged(header, below_line=0)]
+    names = [title.strip() or unnamed(number) for number, title in enumerate(typed, 1)]
+    uses, titles = Counter(names), {}
+    for number, (key, title) in enumerate(zip(names, typed, strict=True), 1):
+        while uses[key] > 1 or key in titles:
+            key = f"{key} ({unnamed(number)})"
         titles[key] = title
     return titles
 
 
-def _headed_rows(path: Path, layout: _Layout, keys: list[str]) -> Iterator[Row]:
+def _with_merged(record: Record, below_line: int) -> list[object]:
+    """A merged cell's value holds for every row that it covers."""
+    cells = list(record.cells)
+    for index, (first_line, value) in record.merged.items():
+        if first_line > below_line and not is_blank(value):
+            cells += [None] * (index + 1 - len(cells))
+            cells[index] = value
+    return cells
+
+
+def _headed_rows(path: Path, layout: _Layout, keys: list[str], skip_rows: int) -> Iterator[Row]:
     header = layout.header
     # Some programs end every row but the header with a delimiter.
     usual_width = max(header.width, min((record.width for record in layout.below), default=0))
-    for line, cells, width in itertools.dropwhile(
-        lambda r: r.line <= header.line, layout.records()
-    ):
+    below = itertools.dropwhile(lambda record: record.line <= header.line, layout.records())
+    blanks = 0  # In a lone column an empty line is a row with no text, unless it ends the file.
+    for record in itertools.islice(below, skip_rows, None):
+        line, width = record.line, record.width
+        quoted_blank = layout.delimiter and width == len(keys) == 1
+        if not record.cells and not quoted_blank:
+            blanks += len(keys) == 1 and not record.merged
+            continue
+        yield from (Row(blank, {keys[0]: None}) for blank in range(line - blanks, line))
+        cells, blanks = _with_merged(record, header.line), 0
         # A delimiter in a text has pushed an empty last cell out.
         shifted = layout.delimiter and len(cells) == len(keys) > 1 and width > usual_width
         if shifted or len(cells) > len(keys):
+            model = f"the header on line {header.line}" if header.line else "the first row"
             raise SetupError(
-                f"{path}: line {line} has {width if shifted else len(cells)} cells, but the "
-                f"header on line {header.line} has {len(keys)}. Name every column and quote text "
-                "that holds the delimiter; or pass --delimiter, or --header-line if that is a title"
+                f"{path}: line {line} has {width if shifted else len(cells)} cells, but {model} "
+                f"has {len(keys)}. Name every column and quote text that holds the delimiter; "
+                "or pass --delimiter, or --header-line if that is a title"
             )
         yield Row(line, dict(itertools.zip_longest(keys, cells)))
-
-
-def _json_rows(path: Path, encoding: str) -> Iterator[Row]:
-    for line, text in enumerate(lines(path, encoding), 1):
-        if not (text := text.strip()):
-            continue
-        if not text.startswith("{"):
-            raise SetupError(f"{path}: line {line} is not a JSON object; put one on each line")
-        try:
-            cells = jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
-        except ValueError as error:
-            problem = str(error).replace("at line 1 column", "at column")
-            raise SetupError(
-                f"{path}: line {line} is not one whole JSON object: {problem}"
-            ) from None
-        if not all(map(is_blank, cells.values())):
-            yield Row(line, cells, text)

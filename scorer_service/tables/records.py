@@ -1,25 +1,33 @@
-"""The rows of a delimited file or of a sheet, before any is taken for the header."""
+"""The rows of a delimited file, before any is taken for the header."""
 
-import codecs
+import contextlib
 import csv
-import datetime
-import zipfile
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from xml.etree.ElementTree import ParseError
-
-import openpyxl
-from openpyxl.utils.escape import unescape
 
 from scorer_service.errors import SetupError
-from scorer_service.tables.table import Percentage, ReadOptions, folded, is_blank
+from scorer_service.tables.table import ReadOptions, is_blank
+
+DELIMITERS = ",;\t|"
+# How many rows that are not empty decide the layout.
+TOP_ROWS = 20
+# Excel reads a first line such as sep=; as the delimiter.
+SEPARATOR_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\s]*', re.IGNORECASE)
 
 
 class Record(NamedTuple):
     line: int
     cells: list[object]  # Without the empty ones that spreadsheets leave at the end.
     width: int  # With them.
+    # By column, the merged cells that reach down to here: their first line, and their value.
+    merged: Mapping[int, tuple[int, object]] = {}
+
+
+Records = Callable[[], Iterator[Record]]
 
 
 class BadQuoting(SetupError):
@@ -28,21 +36,55 @@ class BadQuoting(SetupError):
 
 def lines(path: Path, encoding: str) -> Iterator[str]:
     try:
-        name = codecs.lookup(encoding).name
-        with path.open(encoding="utf-8-sig" if name == "utf-8" else name, newline="") as file:
+        with path.open(encoding=encoding, newline="") as file:
+            yield file.readline().removeprefix("\ufeff")
             yield from file
     except UnicodeError:
         raise SetupError(
-            f"{path} is not {encoding} text. Pass its encoding, such as --encoding cp1252 or "
-            "--encoding utf-16, or save it as UTF-8"
+            f"{path} is not {encoding} text. Pass its encoding, such as --encoding utf-16 for "
+            "Excel's Unicode Text or --encoding cp1252 for its CSV, or save it as UTF-8"
         ) from None
 
 
-def text_records(path: Path, options: ReadOptions, delimiter: str) -> Iterator[Record]:
+def text_readings(path: Path, options: ReadOptions) -> dict[str | None, Records]:
+    """The file's records by each delimiter that it may have."""
+    declared = SEPARATOR_LINE.fullmatch(next(lines(path, options.encoding)))
+    suffix = path.suffix.lower()
+    # In a list of texts, commas are only text.
+    tabs = suffix == ".tsv" or (suffix == ".txt" and options.no_header)
+    readings: dict[str | None, Records] = {}
+    for mark in options.delimiter or (declared[1] if declared else "\t" if tabs else DELIMITERS):
+        records = partial(_text_records, path, options, mark, skip=int(bool(declared)))
+        padded = options.quotes is not False and _is_padded(top_records(records))
+        readings[mark] = partial(records, padded=padded)
+    return readings
+
+
+def top_records(records: Records, first_line: int = 1) -> list[Record]:
+    top: list[Record] = []
+    with contextlib.suppress(BadQuoting):  # With the right delimiter, reading the rows says so.
+        filled = (record for record in records() if record.cells and record.line >= first_line)
+        top.extend(itertools.islice(filled, TOP_ROWS))
+    return top
+
+
+def _is_padded(top: list[Record]) -> bool:
+    """Whether a space after the delimiter belongs to it, so that a quote may follow."""
+    later = [str(cell) for record in top for cell in record.cells[1:] if cell]
+    quoted = any(re.fullmatch(r' +"([^"]|"")*"?', cell) for cell in later)
+    return quoted or (bool(later) and all(cell.startswith(" ") for cell in later))
+
+
+def _text_records(
+    path: Path, options: ReadOptions, delimiter: str, skip: int, padded: bool = False
+) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)  # A text that is too long is the scorer's to refuse.
     quoting: Any = csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL
-    source = lines(path, options.encoding)
-    reader, line = csv.reader(source, delimiter=delimiter, quoting=quoting, strict=True), 1
+    source = itertools.islice(lines(path, options.encoding), skip, None)
+    reader = csv.reader(
+        source, delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True
+    )
+    line = skip + 1
     # Many programs write tabs with no quoting, so that a quote is only text.
     doubtful = delimiter == "\t" and options.quotes is None
     try:
@@ -52,8 +94,8 @@ def text_records(path: Path, options: ReadOptions, delimiter: str) -> Iterator[R
                     f"{path}: a quote on line {line} takes in what looks like more rows. "
                     "Pass --no-quotes if quotes are only text in this file, or else --quotes"
                 )
-            yield from _unless_empty(line, list(cells))
-            line = reader.line_num + 1
+            yield trimmed(line, list(cells))
+            line = skip + reader.line_num + 1
     except csv.Error as error:
         raise BadQuoting(
             f"{path}: the quoting from line {line} on is broken: {error}. "
@@ -61,48 +103,8 @@ def text_records(path: Path, options: ReadOptions, delimiter: str) -> Iterator[R
         ) from None
 
 
-def sheet_records(path: Path, name: str | None) -> Iterator[Record]:
-    try:
-        with path.open("rb") as file:
-            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            for sheet in _chosen_sheets(path, workbook, name):
-                for line, cells in enumerate(sheet.iter_rows(), 1):
-                    shown = [_as_shown(cell.value, cell.number_format or "") for cell in cells]
-                    yield from _unless_empty(line, shown)
-    except (zipfile.BadZipFile, KeyError, ValueError, ParseError):
-        raise SetupError(f"{path} is not an xlsx workbook, or is damaged") from None
-
-
-def _chosen_sheets(path: Path, workbook: Any, name: str | None) -> list[Any]:
-    """One sheet, or none in an empty workbook."""
-    for sheet in workbook.worksheets:
-        sheet.reset_dimensions()  # Some programs store wrong ones, which would hide rows.
-    if name:
-        sheets = [sheet for sheet in workbook.worksheets if folded(sheet.title) == folded(name)]
-    else:
-        visible = (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible")
-        sheets = [sheet for sheet in visible if any(map(any, sheet.values))]
-    if len(sheets) != 1 and (sheets or name):
-        raise SetupError(f"{path} has the sheets {workbook.sheetnames}; choose with --sheet")
-    return sheets
-
-
-def _as_shown(value: object, number_format: str) -> object:
-    if isinstance(value, str):
-        return unescape(value)
-    if isinstance(value, datetime.datetime) and "h" not in number_format.lower():
-        return value.date() if value.time() == datetime.time() else value
-    if isinstance(value, int | float) and number_format.endswith("%"):
-        return Percentage(value, number_format)
-    if type(value) is int and set(number_format) == {"0"}:  # It was typed with leading zeros.
-        padded = f"{value:0{len(number_format)}}"
-        return value if padded == str(value) else padded
-    return value
-
-
-def _unless_empty(line: int, cells: list[object]) -> Iterator[Record]:
+def trimmed(line: int, cells: list[object]) -> Record:
     width = len(cells)
     while cells and is_blank(cells[-1]):
         cells.pop()
-    if cells:
-        yield Record(line, cells, width)
+    return Record(line, cells, width)

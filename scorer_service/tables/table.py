@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ from openpyxl.cell.cell import ERROR_CODES
 from scorer_service.errors import SetupError
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
-WORKBOOKS = (".xlsx",)
+WORKBOOKS = (".xlsx", ".xlsm")
 DELIMITED = (".csv", ".tsv", ".txt")
+SHEET_DIGITS = 15  # A spreadsheet rounds longer numbers.
 
 
 class ReadOptions(NamedTuple):
@@ -40,6 +41,21 @@ class Percentage(float):
         return f"{self * 100:.12g}%"
 
 
+class WholeFloat(int):
+    """A workbook's 2, which its program stored as 2.0."""
+
+
+class Unreadable(str):
+    """A cell whose value is unknown. It is copied as typed, and never given to the model."""
+
+    problem: str
+
+    def __new__(cls, typed: str, problem: str) -> "Unreadable":
+        self = super().__new__(cls, typed.strip() or "?")
+        self.problem = problem
+        return self
+
+
 class Row(NamedTuple):
     line: int  # Where it starts, as an editor or a spreadsheet counts.
     cells: dict[str, object]
@@ -51,25 +67,35 @@ class Table:
     path: Path
     options: ReadOptions
     titles: Mapping[str, str]  # From a column's key in `cells` to its title as typed.
-    rows: Callable[[], Iterator[Row]]  # Reads the file anew. Wholly empty rows are skipped.
+    rows: Callable[
+        [], Iterator[Row]
+    ]  # Reads the file anew. Of several columns, no row is all blank.
     delimiter: str | None = None
     header_line: int = 1
+    warnings: Sequence[str] = ()
 
     def notes(self, text_columns: Collection[str]) -> list[str]:
         """What was assumed in reading it, for the user to check."""
-        notes = []
+        notes = list(self.warnings)
         if self.header_line > 1:
             notes.append(f"Line {self.header_line} is the header; what is above it was skipped.")
+        if skipped := self.options.skip_rows:
+            notes.append(f"Skipped the first {skipped} rows.")
         if len(text_columns) > 1:
             listed = ", ".join(map(repr, text_columns))[:300]
             notes.append(f"The text is the columns {listed} as JSON. Pass --column for only one.")
         return notes
 
     def find(self, name: str) -> str | None:
-        """The column of that name, in any letter case."""
+        """The column of that name, in any letter case; or of that number, if it has no name."""
         if name in self.titles:
             return name
-        matches = [key for key in self.titles if folded(key) == folded(name)]
+        names = folded(name), folded(unnamed(name))
+        matches = [
+            key
+            for key, title in self.titles.items()
+            if folded(key) in names or folded(title) == names[0]
+        ]
         if len(matches) > 1:
             raise SetupError(f"{self.path}: {name!r} could be any of the columns {matches}")
         return matches[0] if matches else None
@@ -77,8 +103,17 @@ class Table:
     def column(self, name: str) -> str:
         if (key := self.find(name)) is None:
             listed = ", ".join(map(repr, self.titles))[:300]
-            raise SetupError(f"{self.path} has no column {name!r}; it has {listed}")
+            hint = ""
+            if self.options.no_header:
+                hint = ". With --no-header a column is named by its number"
+            elif self.path.suffix.lower() not in JSON_LINES:
+                hint = ". If it has no header, pass --no-header"
+            raise SetupError(f"{self.path} has no column {name!r}; it has {listed}{hint}")
         return key
+
+
+def unnamed(number: object) -> str:
+    return f"column {number}"
 
 
 def folded(text: str) -> str:
@@ -95,10 +130,18 @@ def cell_text(cell: object) -> str:
     return "" if cell is None else str(cell)
 
 
+def problem_of(cells: Mapping[str, object], column: str | None) -> str | None:
+    """Why that column or, with none named, the whole row cannot be read."""
+    read = cells.values() if column is None else [cells.get(column)]
+    return next((cell.problem for cell in read if isinstance(cell, Unreadable)), None)
+
+
 def state_of(
     cells: Mapping[str, object], column: str | None
 ) -> str | dict[str, Any] | list[Any] | None:
     """One column's content or, with none named, the whole row. None where there is no text."""
+    if problem_of(cells, column):
+        return None
     if column is None and len(cells) == 1:
         [column] = cells
     if column is not None:

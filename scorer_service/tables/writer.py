@@ -3,6 +3,7 @@
 import codecs
 import csv
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,15 +12,22 @@ import openpyxl
 from openpyxl.cell import WriteOnlyCell
 
 from scorer_service.errors import SetupError
-from scorer_service.tables.table import WORKBOOKS, Percentage, Row, Table, cell_text
+from scorer_service.tables.table import SHEET_DIGITS, WORKBOOKS, Percentage, Row, Table, cell_text
 
 Cells = Mapping[str, object]
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
 PLAIN_NUMBER = re.compile(r"\s*[+-](\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?%?\s*")
-NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-SHEET_ROWS, SHEET_CELL_CHARS, SHEET_DIGITS = 1_048_575, 32_767, 15
+NOT_XML = r"\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff"
+# A workbook spells those as _x0001_, and so too an underscore that would start such a spelling.
+SPELLED_OUT = re.compile(rf"[{NOT_XML}]|_(?=x[0-9A-Fa-f]{{4}}[_{NOT_XML}])")
+SHEET_ROWS, SHEET_COLUMNS, SHEET_CELL_CHARS = 1_048_575, 16_384, 32_767
+
+
+def check_titles(path: Path, titles: Mapping[str, str]) -> None:
+    if path.suffix.lower() in WORKBOOKS and len(titles) > SHEET_COLUMNS:
+        raise SetupError(f"a workbook holds {SHEET_COLUMNS} columns; write .csv or .jsonl")
 
 
 def check_row(path: Path, number: int, row: Row) -> None:
@@ -83,7 +91,7 @@ def _write_sheet(path: Path, header: list[str], records: Iterable[list[object]])
             cell = WriteOnlyCell(sheet, float(value))
             cell.number_format = value.number_format
             return cell
-        too_long = isinstance(value, int) and abs(value) >= 10**SHEET_DIGITS
+        too_long = isinstance(value, int | float) and not _fits_a_sheet(value)
         if not isinstance(value, str | dict | list) and not too_long:
             return value
         cell = WriteOnlyCell(sheet, _sheet_text(value))
@@ -96,6 +104,9 @@ def _write_sheet(path: Path, header: list[str], records: Iterable[list[object]])
     workbook.save(path)
 
 
+def _fits_a_sheet(number: float) -> bool:
+    return abs(number) < 10**SHEET_DIGITS if isinstance(number, int) else math.isfinite(number)
+
+
 def _sheet_text(cell: object) -> str:
-    """What XML cannot hold, the format spells out."""
-    return NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", cell_text(cell))
+    return SPELLED_OUT.sub(lambda found: f"_x{ord(found[0]):04X}_", cell_text(cell))
