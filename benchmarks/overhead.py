@@ -12,7 +12,8 @@ from scorer_service.access.gate import Gate
 from scorer_service.access.key_file import new_key
 from scorer_service.cli.listeners import bridging
 from scorer_service.engine.contract import Prompt, Reading, Trace
-from scorer_service.judging.evaluator import Evaluator, TokenLimits
+from scorer_service.judging.budget import TokenLimits
+from scorer_service.judging.evaluator import Evaluator
 from scorer_service.judging.fits import Basis
 from scorer_service.judging.prompts import PromptBuilder
 from scorer_service.rpc.server import serving
@@ -34,7 +35,7 @@ async def overhead_seconds(builder: PromptBuilder, bodies: Sequence[object]) -> 
     evaluator = Evaluator(builder, InstantEngine(), TokenLimits(2**15, 2**20))
     basis = Basis("", None, None, "", 1, evaluator.readout)
     key, times = new_key(), []
-    model = ServedModel("default", (), "", evaluator, basis, queue_tokens=2**20)
+    model = ServedModel("default", (), "", evaluator, basis, "", queue_tokens=2**20)
     settings, registry = Settings.model_construct(port=0, grpc_port=0), CollectorRegistry()
     async with (
         serving(model, Gate(key), settings, registry) as scorer,

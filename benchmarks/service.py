@@ -81,8 +81,8 @@ class Bench:
         for _ in range(workload.clients):
             body = request_body(workload, self.rng, state)
             request = read_request(system_one.to_rpc(body))
-            drafts = map(self.builder.drafter(request.state).state_first, request.questions)
-            cases.append(Case(body, [draft.prompt() for draft in drafts]))
+            prompts = map(self.builder.drafter(request.state).state_first, request.questions)
+            cases.append(Case(body, list(prompts)))
         return cases
 
     async def compare(self, name: str) -> float:

@@ -63,6 +63,6 @@ def random_prompts(workload: Workload, rng: random.Random, vocabulary: int) -> l
     state = tokens(workload.state_tokens)
     question_tokens = 24 + (6 if numeric else 4) * workload.options
     return [
-        Prompt(state + tokens(question_tokens), labels, len(state))
+        Prompt(state, tokens(question_tokens), labels)
         for _ in range(workload.questions)
     ]

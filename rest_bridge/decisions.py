@@ -20,6 +20,7 @@ from rest_bridge.shapes import (
 from scorer_service.v1 import scorer_pb2 as pb
 
 MAX_QUESTIONS = 32
+MAX_REQUEST_TOKENS = 2**20
 
 STATUSES: Mapping[str, int] = {
     "INVALID_REQUEST": 400,
@@ -159,6 +160,7 @@ def to_rpc(body: Json) -> pb.EvaluateRequest:
         temperature=request.temperature,
         prompt_format_version=request.prompt_format_version,
         return_prompt_token_ids=request.return_prompt_token_ids,
+        max_request_tokens=MAX_REQUEST_TOKENS,
     )
 
 

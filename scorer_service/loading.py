@@ -9,8 +9,9 @@ from scorer_service.engine import checkpoint, local
 from scorer_service.engine.contract import Engine
 from scorer_service.engine.device import choose_device, choose_dtype
 from scorer_service.errors import SetupError
+from scorer_service.judging.budget import TokenLimits
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
-from scorer_service.judging.evaluator import Evaluator, Temperatures, TokenLimits
+from scorer_service.judging.evaluator import Evaluator, Temperatures
 from scorer_service.judging.fits import Basis, Fits, Method
 from scorer_service.judging.prompts import PromptBuilder
 from scorer_service.judging.questions import Kind
@@ -30,6 +31,7 @@ class _Backend(NamedTuple):
     source: ModelSource
     builder: PromptBuilder
     fingerprint: str | None  # None where the weights are on another server.
+    engine_digest: str
     context_tokens: int | None
     queue_tokens: int
     description: str
@@ -66,6 +68,7 @@ def load_model(settings: Settings) -> ServedModel:
         f"{source.model_id} on {backend.description}",
         Evaluator(backend.builder, backend.start(), limits, readout, _temperatures(settings), fits),
         basis,
+        backend.engine_digest,
         backend.queue_tokens,
     )
 
@@ -91,6 +94,7 @@ def _local(settings: Settings) -> _Backend:
         source,
         builder,
         fingerprint,
+        checkpoint.full_digest(weights),
         getattr(config, "max_position_embeddings", None),
         local.default_queue_tokens(device, weights.num_parameters()),
         f"the {name} engine ({device}, {str(dtype).removeprefix('torch.')})",
@@ -112,6 +116,7 @@ def _remote(settings: Settings) -> _Backend:
         source,
         builder,
         None,
+        f"vLLM {remote.checkpoint}",
         remote.max_model_len - 1,  # vLLM needs room for the one token that it samples.
         local.MOST_QUEUE_TOKENS,
         "vLLM",

@@ -2,6 +2,9 @@
 
 import contextlib
 import datetime
+import functools
+import hashlib
+import json
 import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -23,8 +26,16 @@ class ServedModel:
     description: str
     evaluator: Evaluator
     basis: Basis
+    # Of all that decides the engine's readings: the weights, any adapter and the precision.
+    engine_digest: str
     queue_tokens: int  # How much work may wait, unless a setting says.
     loaded_on: datetime.date = field(default_factory=datetime.date.today)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for two servers only if they give the same answers."""
+        identity = [self.engine_digest, self.evaluator.digest()]
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

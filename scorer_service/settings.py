@@ -72,7 +72,7 @@ class Settings(BaseSettings):
     score_temperature: Positive | None = None
 
     max_sequence_tokens: Count = 32_768
-    max_request_tokens: Count = 1_048_576
+    max_request_tokens: Count = 33_554_432
     queue_tokens: Count | None = None
     queue_bytes: Count = 16 * 2**20
     timeout_s: Seconds = 140

@@ -70,7 +70,7 @@ def check_tokens(settings: Settings, remote: RemoteModel, tokenizer: Any) -> Non
         if theirs != tokenizer.encode(text, add_special_tokens=False):
             raise SetupError(f"vLLM's tokenizer is not that of {tokenizer.name_or_path}")
         # No list of the likeliest tokens would hold all of these.
-        await engine.score([Prompt(tuple(theirs[:4]), tuple((t,) for t in spread))], "probe")
+        await engine.score([Prompt((), tuple(theirs[:4]), tuple((t,) for t in spread))], "probe")
 
     _checked(engine_for(settings, remote.id), check)
 

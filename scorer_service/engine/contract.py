@@ -1,6 +1,7 @@
 """What every engine takes and returns."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -13,11 +14,20 @@ Vector = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Prompt:
-    token_ids: TokenIds
+    # The leading tokens that other prompts may repeat. Only these are cached. A request's prompts
+    # hold one tuple between them, so that a long state is neither copied nor compared for each.
+    shared: TokenIds
+    own: TokenIds
     labels: tuple[TokenIds, ...]
-    # How many leading tokens later requests may repeat. Only these are cached.
-    reusable_tokens: int = 0
     want_hidden: bool = False
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return self.shared + self.own
+
+    @property
+    def length(self) -> int:
+        return len(self.shared) + len(self.own)
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,7 @@ class Trace:
     compute_s: float = 0
     computed_tokens: int = 0
     cached_tokens: int = 0
-    cache_hit: bool = False  # All reusable tokens of the first prompt were cached.
+    cache_hit: bool = False  # All shared tokens of the first prompt were cached.
     # Each forward pass stands in the trace of just one of its requests.
     batches_led: list[Batch] = field(default_factory=list)
 
@@ -59,7 +69,8 @@ class Engine(Protocol):
     async def aclose(self) -> None: ...
 
 
-def label_branches(labels: Sequence[TokenIds]) -> dict[TokenIds, list[int]]:
+@functools.lru_cache(256)
+def label_branches(labels: tuple[TokenIds, ...]) -> Mapping[TokenIds, list[int]]:
     """Map each distinct label prefix, shorter ones first, to the tokens that can follow it."""
     branches: dict[TokenIds, list[int]] = {}
     for label in labels:

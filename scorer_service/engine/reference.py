@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from scorer_service.engine.contract import TokenIds
+from scorer_service.engine.contract import Prompt, TokenIds
 from scorer_service.engine.device import forward_pass
 from scorer_service.engine.head import VocabularyHead, fill_reads
 from scorer_service.engine.job import Job, Read
@@ -33,17 +33,19 @@ class ReferenceRunner:
         self._model.to(device)
         self._head = _LastPositionHead(model.get_output_embeddings())
         model.set_output_embeddings(self._head)
-        self._passes: dict[Job, deque[tuple[TokenIds, TokenIds, Read]]] = {}
+        self._passes: dict[Job, deque[tuple[Prompt, TokenIds, Read]]] = {}
+        self._remaining: dict[Job, int] = {}
 
     def admit(self, job: Job) -> None:
         self._passes[job] = deque(
-            (prompt.token_ids, prefix, read)
+            (prompt, prefix, read)
             for prompt, reads in zip(job.prompts, job.reads, strict=True)
             for prefix, read in reads.items()
         )
+        self._remaining[job] = sum(p.length + len(prefix) for p, prefix, _ in self._passes[job])
 
     def remaining_tokens(self, job: Job) -> int:
-        return sum(len(prompt) + len(prefix) for prompt, prefix, _ in self._passes[job])
+        return self._remaining[job]
 
     def run(self, shares: Mapping[Job, int]) -> None:
         """A prompt cannot be split here, so each job advances by one whole pass."""
@@ -52,14 +54,15 @@ class ReferenceRunner:
                 continue
             prompt, prefix, read = self._passes[job][0]
             with forward_pass():
-                token_ids = torch.tensor([prompt + prefix], device=self._device)
+                token_ids = torch.tensor([prompt.token_ids + prefix], device=self._device)
                 logits = self._model(input_ids=token_ids, use_cache=False).logits[0, -1]
                 fill_reads([read], logits.log_softmax(-1)[read.next_tokens], self._head.hidden)
             self._passes[job].popleft()
-            job.trace.computed_tokens += len(prompt) + len(prefix)
+            self._remaining[job] -= prompt.length + len(prefix)
+            job.trace.computed_tokens += prompt.length + len(prefix)
 
     def release(self, job: Job) -> None:
-        del self._passes[job]
+        del self._passes[job], self._remaining[job]
 
     def drop_cache(self) -> None:
         """Nothing is kept between passes."""

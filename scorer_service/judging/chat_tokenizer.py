@@ -12,20 +12,17 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from scorer_service.engine.contract import TokenIds
 from scorer_service.errors import SetupError
+from scorer_service.judging.chat_template import Turns, answer_channel, around_message
 
-PLACEHOLDER = "\x00message\x00"
 # Stands for the letter before a seam, so that a part is not taken for the start of a text.
 ANCHOR = "a"
 SLICE_CHARS = 2**15
 # Far more than a cut between two slices can add.
 CUT_TOKENS = 64
-
-Turns = Sequence[tuple[str, str]]  # A message and its answer.
 
 
 class ChatTokenizer:
@@ -36,9 +33,11 @@ class ChatTokenizer:
         if not source.chat_template or not hasattr(source, "backend_tokenizer"):
             raise SetupError("the model needs a chat template and a tokenizer.json")
         self._source = source
-        self.template_digest = hashlib.sha256(str(source.chat_template).encode()).hexdigest()[:16]
-        _, self._after = _render_template(source, ())
+        self._channel = answer_channel(source)
+        self._after = around_message(source, ())[1] + self._channel
+        self.template_digest = _digest(str(source.chat_template) + self._channel)
         spec = json.loads(source.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        self.vocabulary_digest = _digest(json.dumps(spec, sort_keys=True))
         self._whole = Tokenizer.from_str(json.dumps(spec))
         # Some tokenizers list runs of whitespace as added tokens. Those are text.
         reserved = {
@@ -50,16 +49,22 @@ class ChatTokenizer:
         self._anchor_tokens = len(self._plain.encode(ANCHOR, add_special_tokens=False))
 
         reserved_ids = set(reserved.values())
+        # Where no control token ends a turn, its plain words do, such as "Assistant:".
+        ends_in_words = reserved_ids.isdisjoint(self._encode(self._after))
+        lines = map(str.strip, self._after.splitlines())
+        self._turn_markers = [line for line in lines if ends_in_words and len(line) > 1]
         for text, ids in zip(reserved, self.parts([f":\n{t}" for t in reserved]), strict=True):
             if reserved_ids.intersection(ids):
                 raise SetupError(f"the tokenizer cannot spell out its control token {text}")
 
     def opening(self, earlier: Turns, text: str) -> TokenIds:
         """All up to the user's message, then our own text, which ends in a letter."""
-        return self._encode(_render_template(self._source, earlier)[0] + text)
+        return self._encode(around_message(self._source, earlier)[0] + text)
 
     def parts(self, texts: Sequence[str]) -> list[TokenIds]:
         """Each text may hold anything, but starts with punctuation and ends in a letter."""
+        for marker in self._turn_markers:
+            texts = [text.replace(marker, f"{marker[:-1]} {marker[-1]}") for text in texts]
         # Unlike encode, the batch call releases the GIL.
         encodings = self._plain.encode_batch_fast(
             [ANCHOR + text for text in texts], add_special_tokens=False
@@ -78,33 +83,15 @@ class ChatTokenizer:
 
     def whole(self, earlier: Turns, message: str, answer: str) -> TokenIds:
         """The model's own tokenisation. For checks only: the message can make control tokens."""
-        before, after = _render_template(self._source, earlier)
-        return self._encode(before + message + after + answer)
+        before, after = around_message(self._source, earlier)
+        return self._encode(before + message + after + self._channel + answer)
 
     def _encode(self, text: str) -> TokenIds:
         return tuple(self._whole.encode(text, add_special_tokens=False).ids)
 
 
-def _render_template(source: Any, earlier: Turns) -> tuple[str, str]:
-    """Rendered around a placeholder: users' text never passes through the template."""
-    contents = [*(content for turn in earlier for content in turn), PLACEHOLDER]
-    roles = itertools.cycle(["user", "assistant"])
-    try:
-        rendered: str = source.apply_chat_template(
-            [{"role": next(roles), "content": content} for content in contents],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-            thinking=False,
-        )
-    except TemplateError as error:
-        raise SetupError(f"the model's chat template failed: {error}") from error
-    if rendered.count(PLACEHOLDER) != 1:
-        raise SetupError("the model's chat template does not show the user's message exactly once")
-    before, after = rendered.split(PLACEHOLDER)
-    if after.rfind("<think>") > after.rfind("</think>"):
-        raise SetupError("the model's chat template opens a <think> block and cannot close it")
-    return before, after
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _without_tokens(spec: dict[str, Any], reserved: set[str]) -> dict[str, Any]:

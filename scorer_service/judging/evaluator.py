@@ -1,19 +1,21 @@
 """Answers a request in two steps: plan it, which fixes its cost, then score it."""
 
+import hashlib
 import itertools
+import json
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
-from scorer_service.engine.contract import Engine, Prompt, Reading, Trace
+from scorer_service.engine.contract import Engine, Prompt, Reading, Trace, label_branches
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.judging.answers import Answer, label_mass, softmax
+from scorer_service.judging.budget import Budget, TokenLimits
 from scorer_service.judging.fits import Fit, Fits, row_hash, state_digest
-from scorer_service.judging.prompts import Draft, PromptBuilder
+from scorer_service.judging.prompts import Drafter, PromptBuilder
 from scorer_service.judging.questions import Kind, Question, Request
 from scorer_service.judging.readouts import (
     Readout,
@@ -23,12 +25,7 @@ from scorer_service.judging.readouts import (
     view_of,
     views_for,
 )
-from scorer_service.judging.wording import question_part
-
-
-class TokenLimits(NamedTuple):
-    sequence: int
-    request: int
+from scorer_service.judging.wording import PROMPT_FORMAT_VERSION, question_part, quoted
 
 
 @dataclass(frozen=True)
@@ -80,29 +77,41 @@ class Evaluator:
 
     def plan(self, request: Request, readout: Readout | None = None) -> Plan:
         """Tokenises, so call it off the event loop. Naming a readout sets the fits aside."""
-        self._refuse_huge_texts(request)
-        drafter = self.builder.drafter(request.state)
-        chosen = []
-        for question in request.questions:
-            fit = None if readout else self._fit_for(question)
-            is_head = fit is not None and fit.correction.weights is not None
-            way = Readout.HEAD if is_head else readout or self.readout
-            views = views_for(question, way, fit.question if fit else None)
-            draft = drafter.question_first if way is Readout.HEAD else drafter.state_first
-            chosen.append((question, way, fit, views, [draft(view.shown) for view in views]))
-        self._check_limits([drafts for *_, drafts in chosen], drafter.state_tokens)
-
+        budget, drafter = Budget(self.limits, request), self.builder.drafter(request.state)
+        budget.check_distinct(sum(map(self.builder.fewest_tokens, request.questions)))
+        if self.builder.tokenizer.far_exceeds(request.state, self.limits.sequence):
+            raise budget.too_long("state")
         digest = state_digest(request.state) if any(self.fits) else ""
-        questions, usage = [], 0
-        for question, way, fit, views, drafts in chosen:
-            seen = fit is not None and row_hash(digest, question) in fit.row_hashes
-            prompts = [draft.prompt() for draft in drafts]
-            questions.append(QuestionPlan(question, way, fit, views, prompts, seen))
-            usage += drafts[0].usage_tokens
-        distinct = drafter.state_tokens + sum(
-            draft.question_tokens for *_, drafts in chosen for draft in drafts
-        )
+
+        questions = []
+        for index, question in enumerate(request.questions):
+            if self.builder.tokenizer.far_exceeds(question_part(question), self.limits.sequence):
+                raise budget.too_long(f"questions[{index}]")
+            item = self._plan_question(question, readout, drafter, digest)
+            for prompt in item.prompts:
+                budget.check_length(index, prompt, len(self.builder.opening) + drafter.state_tokens)
+            budget.add(item.prompts[0])
+            questions.append(item)
+        budget.check_total()
+
+        firsts = [item.prompts[0] for item in questions]
+        usage = sum(prompt.length + len(label_branches(prompt.labels)) - 1 for prompt in firsts)
+        distinct = sum(len(prompt.own) for item in questions for prompt in item.prompts)
+        if any(item.readout is not Readout.HEAD for item in questions):
+            distinct += drafter.state_tokens
         return Plan(questions, request.temperature, usage, distinct)
+
+    def digest(self) -> str:
+        """Of all that decides an answer, apart from the engine."""
+        builder = self.builder
+        identity = [
+            [PROMPT_FORMAT_VERSION, builder.opening, builder.closings, builder.head_opening],
+            [builder.tokenizer.template_digest, builder.tokenizer.vocabulary_digest],
+            [self.readout, [float(self.temperatures.for_kind(kind)) for kind in Kind]],
+            sorted(self.fits.by_kind.keys() - self.temperatures.by_kind.keys()),
+            sorted(json.dumps(fit.identity()) for fit in self.fits),
+        ]
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
     async def read(
         self, plan: Plan, namespace: str, trace: Trace | None = None
@@ -118,9 +127,21 @@ class Evaluator:
         pairs = zip(plan.questions, await self.read(plan, namespace, trace), strict=True)
         return [self._answer(item, readings, plan.temperature) for item, readings in pairs]
 
+    def _plan_question(
+        self, question: Question, readout: Readout | None, drafter: Drafter, digest: str
+    ) -> QuestionPlan:
+        fit = None if readout else self._fit_for(question)
+        is_head = fit is not None and fit.correction.weights is not None
+        way = Readout.HEAD if is_head else readout or self.readout
+        views = views_for(question, way, fit.question if fit else None)
+        draft = drafter.question_first if way is Readout.HEAD else drafter.state_first
+        prompts = [draft(v.shown if fit and fit.verbatim else quoted(v.shown)) for v in views]
+        seen = fit is not None and row_hash(digest, question) in fit.row_hashes
+        return QuestionPlan(question, way, fit, views, prompts, seen)
+
     def _fit_for(self, question: Question) -> Fit | None:
         """The most specific temperature wins, and one set for a type beats one fitted for it."""
-        if fit := self.fits.by_question.get(canonical(question)):
+        if self.fits.by_question and (fit := self.fits.by_question.get(canonical(question))):
             return fit
         if question.kind in self.temperatures.by_kind:
             return None
@@ -138,34 +159,3 @@ class Evaluator:
             elif correction.bias is not None:
                 scores = (np.array(scores) + correction.bias[places]).tolist()
         return Answer(softmax(scores, own_temperature, temperature), item.label_mass(readings))
-
-    def _refuse_huge_texts(self, request: Request) -> None:
-        texts = {"state": request.state} | {
-            f"questions[{index}]": question_part(question)
-            for index, question in enumerate(request.questions)
-        }
-        for name, text in texts.items():
-            if self.builder.tokenizer.far_exceeds(text, self.limits.sequence):
-                problem = (
-                    f"is over {self.limits.sequence} tokens, the limit for this model's context"
-                )
-                raise ScorerError(Reason.TOO_MANY_TOKENS, f"the text {problem}", name)
-
-    def _check_limits(self, drafts: Sequence[list[Draft]], state_tokens: int) -> None:
-        for index, own in enumerate(drafts):
-            if (tokens := max(draft.sequence_tokens for draft in own)) > self.limits.sequence:
-                raise ScorerError(
-                    Reason.TOO_MANY_TOKENS,
-                    f"the prompt for question {index + 1}, with the state, has {tokens} tokens; "
-                    f"the limit for this model's context is {self.limits.sequence}",
-                    "state"
-                    if state_tokens + len(self.builder.opening) > self.limits.sequence
-                    else f"questions[{index}]",
-                )
-        if (total := sum(own[0].prompt_tokens for own in drafts)) > self.limits.request:
-            raise ScorerError(
-                Reason.TOO_MANY_TOKENS,
-                f"the prompts have {total} tokens in all, the state counted once for each "
-                f"question; the limit is {self.limits.request}",
-                "questions",
-            )

@@ -4,7 +4,7 @@ import enum
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,16 @@ class Fit:
     name: str  # The question's id in the training data. For people only: matching ignores it.
     correction: Correction
     row_hashes: frozenset[str]
-    question: Question | None = None  # Its order is that of the bias and weights.
+    question: Question | None = None  # Its order is that of the prompt, the bias and the weights.
+    # Whether it was fitted on a prompt in which no line of the question was quoted.
+    verbatim: bool = False
+
+    def identity(self) -> list[object]:
+        """All that decides its answers."""
+        fitted = self.correction
+        arrays = [None if a is None else a.tolist() for a in (fitted.bias, fitted.weights)]
+        question = astuple(self.question) if self.question else self.name
+        return [question, self.verbatim, fitted.method, fitted.temperature, arrays]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ MAX_JSON_DEPTH = 64
 MAX_QUESTIONS = 1024
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
+MAX_DISTINCT_TOKENS = 2**20
 
 
 class Kind(enum.StrEnum):
@@ -38,3 +39,5 @@ class Request:
     state: str
     questions: tuple[Question, ...]
     temperature: float = 1.0
+    max_tokens: int | None = None  # The caller's own limit on the tokens of all prompts.
+    returns_prompts: bool = False

@@ -4,6 +4,8 @@ A message is an opening, two parts and a closing. Each ends in a letter and the 
 punctuation, which is what lets ChatTokenizer encode them separately.
 """
 
+import re
+from dataclasses import replace
 from string import ascii_uppercase
 
 from scorer_service.judging.questions import Kind, Option, Question
@@ -19,6 +21,28 @@ NO_INSTRUCTIONS = "Which answer fits the text best?"
 HEAD_OPENING = "Question"
 HEAD_CLOSING = "."
 HEAD_ANSWER_OPENING = "In one word, the answer is"
+
+_BREAKS = r"\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
+_BLANKS = rf"(?:[^\S{_BREAKS}]|[\u200b-\u200f\u2060\ufeff])*+"
+_OUR_LINES = (
+    rf"(?:Text|Question|Options|Answer):"
+    rf"|(?:Pick one|Yes or No|Answer)[.?]?{_BLANKS}(?![^{_BREAKS}])"
+)
+_POSING = re.compile(rf"([{_BREAKS}])(?={_BLANKS}(?:{_OUR_LINES}))")
+_POSING_AS_A_SIDE = re.compile(rf"([{_BREAKS}])(?={_BLANKS}(?:{_OUR_LINES}|{YES}:|{NO}:))")
+
+
+def quoted(question: Question) -> Question:
+    """The question with no line that could pass for one of the prompt's own."""
+    pattern = _POSING_AS_A_SIDE if question.kind is Kind.YES_NO else _POSING
+    options = tuple(
+        Option(_quote(option.name), _quote(option.description)) for option in question.options
+    )
+    return replace(question, instructions=_quote(question.instructions, pattern), options=options)
+
+
+def _quote(text: str, posing: re.Pattern[str] = _POSING) -> str:
+    return text if text.isprintable() else posing.sub(r"\1> ", text)
 
 
 def labels_for(question: Question) -> list[str]:
@@ -37,11 +61,11 @@ def answer(label: str) -> str:
 
 
 def message(state: str, question: Question) -> str:
-    return OPENING + state_part(state) + question_part(question) + CLOSINGS[question.kind]
+    return OPENING + state_part(state) + question_part(quoted(question)) + CLOSINGS[question.kind]
 
 
 def state_part(state: str) -> str:
-    return f': "{state}"\n\nQuestion'
+    return f': "{_quote(state)}"\n\nQuestion'
 
 
 def question_part(question: Question) -> str:
@@ -82,7 +106,7 @@ def head_question_part(question: Question) -> str:
 
 
 def head_state_part(state: str) -> str:
-    return f":\n{state}\n\nAnswer"
+    return _quote(f":\n{state}") + "\n\nAnswer"
 
 
 def head_label_parts(question: Question) -> list[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,9 @@ from scorer_service.atomic_file import replacing
 from scorer_service.errors import SetupError
 from scorer_service.judging.fits import Basis, Correction, Fit, Fits, Method
 from scorer_service.judging.questions import Kind, Question
-from scorer_service.judging.readouts import canonical
+from scorer_service.judging.readouts import Readout, canonical, view_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX_FILE = "fits.json"
 
 
@@ -27,6 +28,7 @@ class _Entry(BaseModel):
     method: Method
     temperature: float = Field(gt=0, allow_inf_nan=False)
     row_hashes: list[str]
+    verbatim: bool = False
 
 
 class _Index(BaseModel):
@@ -39,7 +41,7 @@ class _Index(BaseModel):
 def load_fits(folder: Path, served: Basis) -> Fits:
     try:
         stored = json.loads((folder / INDEX_FILE).read_bytes())
-        if (version := stored["format_version"]) != FORMAT_VERSION:
+        if (version := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise SetupError(
                 f"the fits in {folder} have format {version}; ours is {FORMAT_VERSION}"
             )
@@ -57,12 +59,28 @@ def load_fits(folder: Path, served: Basis) -> Fits:
     for number, entry in enumerate(index.fits):
         arrays = tensors.get(f"{number}.bias"), tensors.get(f"{number}.weights")
         correction = Correction(entry.method, entry.temperature, *arrays)
-        fit = Fit(entry.name, correction, frozenset(entry.row_hashes), entry.question)
+        hashes = frozenset(entry.row_hashes)
+        fit = Fit(entry.name, correction, hashes, entry.question, entry.verbatim)
+        if index.format_version == 1:
+            fit = _from_format_1(fit, index.basis.readout)
         if entry.question:
             by_question[canonical(entry.question)] = fit
         else:
             by_kind[entry.kind] = fit
     return Fits(by_question, by_kind)
+
+
+def _from_format_1(fit: Fit, readout: Readout) -> Fit:
+    """Its prompts quoted no line, and `balanced` showed the options in the order of code points."""
+    if fit.question is None:
+        return fit
+    correction, shown = fit.correction, fit.question
+    if readout is Readout.BALANCED and correction.method is not Method.HEAD:
+        shown = canonical(fit.question)
+        if correction.bias is not None:
+            bias = correction.bias[list(view_of(shown, fit.question).places)]
+            correction = replace(correction, bias=bias)
+    return replace(fit, correction=correction, question=shown, verbatim=True)
 
 
 def stored_fits(folder: Path, basis: Basis) -> Fits:
@@ -88,6 +106,7 @@ def add_fits(folder: Path, basis: Basis, new: Fits, dropped: Collection[Question
                     method=correction.method,
                     temperature=correction.temperature,
                     row_hashes=sorted(fit.row_hashes),
+                    verbatim=fit.verbatim,
                 )
             )
             for name, array in (("bias", correction.bias), ("weights", correction.weights)):

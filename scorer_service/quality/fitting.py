@@ -21,7 +21,7 @@ from scorer_service.judging.fits import (
     state_digest,
 )
 from scorer_service.judging.questions import Kind, Question, Request
-from scorer_service.judging.readouts import Readout, canonical, mean_scores, view_of
+from scorer_service.judging.readouts import Readout, canonical, first_shown, mean_scores, view_of
 from scorer_service.quality import selection
 from scorer_service.quality.examples import Example, by_question, option_names
 from scorer_service.quality.metrics import Metrics, Outcome, measure
@@ -112,7 +112,7 @@ class Fitter:
             # A repeated state would sit in a training fold and a held-out one at once.
             unique = {state_digest(example.state): example for example in group}.values()
             repeats += len(group) - len(unique)
-            asked = group[0].question
+            asked = first_shown(group[0].question, self._evaluator.readout)
             groups.append(
                 [
                     e._replace(question=asked, label=view_of(e.question, asked).places[e.label])

@@ -30,6 +30,8 @@ def read_request(message: pb.EvaluateRequest) -> Request:
         _required_text(message.state, "state"),
         tuple(read_question(q, f"questions[{index}]") for index, q in enumerate(message.questions)),
         temperature,
+        message.max_request_tokens or None,
+        message.return_prompt_token_ids,
     )
 
 

@@ -79,6 +79,7 @@ def models_response(model: ServedModel) -> pb.ModelsResponse:
                     pb.Fit(name=fit.name, method=_method(fit), training_rows=len(fit.row_hashes))
                     for fit in model.evaluator.fits
                 ],
+                fingerprint=model.fingerprint,
             )
         ],
         limits=pb.Limits(
@@ -89,5 +90,6 @@ def models_response(model: ServedModel) -> pb.ModelsResponse:
             max_levels=limits.MAX_LEVELS,
             max_sequence_tokens=model.evaluator.limits.sequence,
             max_request_tokens=model.evaluator.limits.request,
+            max_distinct_tokens=limits.MAX_DISTINCT_TOKENS,
         ),
     )

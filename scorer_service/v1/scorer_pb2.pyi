@@ -39,7 +39,7 @@ class Content(_message.Message):
     def __init__(self, text: _Optional[str] = ..., json: _Optional[str] = ...) -> None: ...
 
 class EvaluateRequest(_message.Message):
-    __slots__ = ("model", "state", "questions", "temperature", "return_prompt_token_ids", "prompt_format_version", "readout")
+    __slots__ = ("model", "state", "questions", "temperature", "return_prompt_token_ids", "prompt_format_version", "readout", "max_request_tokens")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     QUESTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,7 @@ class EvaluateRequest(_message.Message):
     RETURN_PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     READOUT_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     model: str
     state: Content
     questions: _containers.RepeatedCompositeFieldContainer[Question]
@@ -54,7 +55,8 @@ class EvaluateRequest(_message.Message):
     return_prompt_token_ids: bool
     prompt_format_version: int
     readout: Readout
-    def __init__(self, model: _Optional[str] = ..., state: _Optional[_Union[Content, _Mapping]] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., temperature: _Optional[float] = ..., return_prompt_token_ids: bool = ..., prompt_format_version: _Optional[int] = ..., readout: _Optional[_Union[Readout, str]] = ...) -> None: ...
+    max_request_tokens: int
+    def __init__(self, model: _Optional[str] = ..., state: _Optional[_Union[Content, _Mapping]] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., temperature: _Optional[float] = ..., return_prompt_token_ids: bool = ..., prompt_format_version: _Optional[int] = ..., readout: _Optional[_Union[Readout, str]] = ..., max_request_tokens: _Optional[int] = ...) -> None: ...
 
 class Question(_message.Message):
     __slots__ = ("id", "instructions", "choice", "yes_no", "score")
@@ -197,7 +199,7 @@ class ModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("id", "aliases", "description", "release_date", "prompt_format_version", "readout", "fits")
+    __slots__ = ("id", "aliases", "description", "release_date", "prompt_format_version", "readout", "fits", "fingerprint")
     ID_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +207,7 @@ class Model(_message.Message):
     PROMPT_FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     READOUT_FIELD_NUMBER: _ClassVar[int]
     FITS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     id: str
     aliases: _containers.RepeatedScalarFieldContainer[str]
     description: str
@@ -212,7 +215,8 @@ class Model(_message.Message):
     prompt_format_version: int
     readout: Readout
     fits: _containers.RepeatedCompositeFieldContainer[Fit]
-    def __init__(self, id: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., description: _Optional[str] = ..., release_date: _Optional[str] = ..., prompt_format_version: _Optional[int] = ..., readout: _Optional[_Union[Readout, str]] = ..., fits: _Optional[_Iterable[_Union[Fit, _Mapping]]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, id: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., description: _Optional[str] = ..., release_date: _Optional[str] = ..., prompt_format_version: _Optional[int] = ..., readout: _Optional[_Union[Readout, str]] = ..., fits: _Optional[_Iterable[_Union[Fit, _Mapping]]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Fit(_message.Message):
     __slots__ = ("name", "method", "training_rows")
@@ -225,7 +229,7 @@ class Fit(_message.Message):
     def __init__(self, name: _Optional[str] = ..., method: _Optional[_Union[FitMethod, str]] = ..., training_rows: _Optional[int] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_request_bytes", "max_json_depth", "max_questions", "max_options", "max_levels", "max_sequence_tokens", "max_request_tokens")
+    __slots__ = ("max_request_bytes", "max_json_depth", "max_questions", "max_options", "max_levels", "max_sequence_tokens", "max_request_tokens", "max_distinct_tokens")
     MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_JSON_DEPTH_FIELD_NUMBER: _ClassVar[int]
     MAX_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -233,6 +237,7 @@ class Limits(_message.Message):
     MAX_LEVELS_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_DISTINCT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_request_bytes: int
     max_json_depth: int
     max_questions: int
@@ -240,7 +245,8 @@ class Limits(_message.Message):
     max_levels: int
     max_sequence_tokens: int
     max_request_tokens: int
-    def __init__(self, max_request_bytes: _Optional[int] = ..., max_json_depth: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_levels: _Optional[int] = ..., max_sequence_tokens: _Optional[int] = ..., max_request_tokens: _Optional[int] = ...) -> None: ...
+    max_distinct_tokens: int
+    def __init__(self, max_request_bytes: _Optional[int] = ..., max_json_depth: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_levels: _Optional[int] = ..., max_sequence_tokens: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., max_distinct_tokens: _Optional[int] = ...) -> None: ...
 
 class HealthRequest(_message.Message):
     __slots__ = ()

@@ -18,7 +18,7 @@ from scorer_service.settings import Settings
 from tests.servers import MODEL
 from tests.tiny_models import reference_runner, run_job, tiny_model, tree_runner
 
-PROMPT = Prompt(tuple(range(3, 30)), ((1,), (2,)))
+PROMPT = Prompt((), tuple(range(3, 30)), ((1,), (2,)))
 
 
 def log_probs(model):

@@ -98,7 +98,7 @@ def test_without_a_compiler_torch_gives_the_same_answers(family, monkeypatch):
     assert kernels.kernels_for(CPU, torch.float32) is None
     rng, model = random.Random(0), tiny_model(family)
     state, labels = tuple(rng.choices(range(64), k=300)), ((1, 2), (1, 3), (2, 2))
-    prompts = [Prompt((*state, *rng.choices(range(64), k=n)), labels, 300) for n in (1, 9, 70)]
+    prompts = [Prompt(tuple(state), tuple(rng.choices(range(64), k=n)), labels) for n in (1, 9, 70)]
     expected = run_job(reference_runner(model), prompts)
     for reading, wanted in zip(run_job(tree_runner(model), prompts, 200), expected, strict=True):
         assert reading.log_probs == pytest.approx(wanted.log_probs, abs=1e-4)

@@ -26,7 +26,7 @@ from tests.tiny_models import (
     tree_runner,
 )
 
-PROMPT = Prompt(tuple(range(3, 30)), ((1,), (2,)))
+PROMPT = Prompt((), tuple(range(3, 30)), ((1,), (2,)))
 
 
 def expected_log_probs(model):
@@ -121,3 +121,34 @@ def test_bfloat16_only_where_the_cpu_has_it(monkeypatch, features, dtype):
 def test_a_missing_gpu_is_named():
     with pytest.raises(SetupError, match="cuda:99"):
         choose_device("cuda:99")
+
+
+def test_a_quantised_checkpoint_with_a_vision_tower_is_refused(tmp_path):
+    config = Qwen3_5Config(text_config=CONFIGS["qwen3.5"]())
+    config.quantization_config = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    config.save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match="quantised"):
+        checkpoint.load_config(str(tmp_path))
+
+
+def test_scales_are_never_ignored(tmp_path):
+    tiny_model("qwen3").save_pretrained(tmp_path)
+    weights = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
+    weights["model.layers.0.mlp.up_proj.weight_scale"] = torch.tensor(0.5)
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(SetupError, match="quantised"):
+        checkpoint.load_weights(str(tmp_path), torch.float32)
+
+
+def test_the_digest_follows_each_weight_the_config_and_the_precision_but_no_folder(tmp_path):
+    def digest(folder, dtype=torch.float32):
+        model.save_pretrained(tmp_path / folder)
+        return checkpoint.full_digest(checkpoint.load_weights(str(tmp_path / folder), dtype))
+
+    model = tiny_model("qwen3")
+    digests = [digest("one"), digest("one", torch.bfloat16)]
+    assert digest("copy") == digests[0]
+    model.model.layers[1].mlp.up_proj.weight[0, 1] += 1e-3
+    digests.append(digest("one"))
+    model.config.rms_norm_eps *= 2
+    assert len({*digests, digest("one")}) == 4

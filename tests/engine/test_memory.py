@@ -14,7 +14,7 @@ def peak_bytes(family, state_tokens, questions):
     rng = random.Random(0)
     state = tuple(rng.choices(range(VOCABULARY), k=state_tokens))
     prompts = [
-        Prompt(state + tuple(rng.choices(range(VOCABULARY), k=30)), ((1,), (2,)), state_tokens)
+        Prompt(state, tuple(rng.choices(range(VOCABULARY), k=30)), ((1,), (2,)))
         for _ in range(questions)
     ]
     runner = tree_runner(tiny_model(family))

@@ -9,6 +9,7 @@ import torch
 
 from scorer_service.engine.contract import Prompt
 from scorer_service.engine.tree.memory import Memory
+from scorer_service.engine.tree.prefix_tree import Node
 from scorer_service.errors import ScorerError
 from tests.tiny_models import reference_runner, run_job, tiny_model, tree_runner, with_scheduler
 
@@ -62,7 +63,7 @@ def runner(tiny):
 
 def prompt(first, length, question=(1, 2, 3)):
     state = (first, *random.Random(first).choices(range(POISON), k=length - 1))
-    return [Prompt(state + question, ((1,), (2,)), reusable_tokens=length)]
+    return [Prompt(state, question, ((1,), (2,)))]
 
 
 def expected(tiny, prompts):
@@ -223,7 +224,22 @@ def test_no_room_to_split_a_cached_state_means_computing_it_again(runner, tiny, 
 def test_the_thread_outlives_a_fault_outside_the_forward_pass(runner, tiny):
     async def scenario(engine):
         with pytest.raises(ScorerError):
-            await engine.score([Prompt((), ((1,),))], "")
+            await engine.score([Prompt((), (), ((1,),))], "")
         return await engine.score(prompt(1, 5), "")
 
     assert with_scheduler(runner, scenario)[0].log_probs == expected(tiny, prompt(1, 5))
+
+
+def test_bookkeeping_is_linear_in_questions_that_extend_one_another(monkeypatch):
+    """Counts steps up the tree, which a clock would measure too noisily."""
+    steps, lineage = [], Node.lineage
+    monkeypatch.setattr(Node, "lineage", lambda node: (steps.append(0) or n for n in lineage(node)))
+
+    def steps_for(questions):
+        steps.clear()
+        labels = tuple(divmod(number, 8) for number in range(64))
+        prompts = [Prompt((1,), (2, 3) * count + (4,), labels) for count in range(questions)]
+        run_job(tree_runner(tiny_model("llama")), prompts)
+        return len(steps)
+
+    assert steps_for(128) < 5 * steps_for(32)

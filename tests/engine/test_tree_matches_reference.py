@@ -9,6 +9,7 @@ import torch
 
 from scorer_service.engine.contract import Prompt
 from scorer_service.engine.job import Job
+from scorer_service.engine.tree import attention
 from tests.tiny_models import (
     TREE_FAMILIES,
     VOCABULARY,
@@ -39,7 +40,11 @@ def random_prompts(rng, stems):
         length = rng.choice([1, 1, 2, 3])
         labels = tuple({tokens(rng, length, alphabet=3) for _ in range(4)})
         reusable = rng.choice([0, len(state), len(state), len(token_ids)])
-        prompts.append(Prompt(token_ids, labels, reusable, want_hidden=rng.random() < 0.3))
+        prompts.append(
+            Prompt(
+                token_ids[:reusable], token_ids[reusable:], labels, want_hidden=rng.random() < 0.3
+            )
+        )
     return prompts
 
 
@@ -93,14 +98,14 @@ def test_cached_states_around_each_block_size(family, state_tokens, device):
     reference = reference_runner(model_of(family))
     state = tokens(rng, state_tokens)
     for question_tokens in (1, 5, 300):
-        prompts = [Prompt(state + tokens(rng, question_tokens), LETTERS, state_tokens)]
+        prompts = [Prompt(state, tokens(rng, question_tokens), LETTERS)]
         assert_close(run_job(tree, prompts), run_job(reference, prompts))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3.5"])
 def test_identical_prompts_agree_across_chunks_and_requests(family):
     tree = tree_runner(model_of(family))
-    prompt = Prompt(tokens(random.Random(0), 30), LETTERS, reusable_tokens=20)
+    prompt = Prompt(tokens(random.Random(0), 20), tokens(random.Random(1), 10), LETTERS)
     readings = [reading for _ in range(2) for reading in run_job(tree, [prompt] * 5, 2)]
     assert_close(readings, run_job(reference_runner(model_of(family)), [prompt]) * 10)
 
@@ -110,7 +115,7 @@ def test_identical_prompts_agree_across_chunks_and_requests(family):
 def test_bfloat16_stays_near_float32(family, device):
     rng = random.Random(1)
     state = tokens(rng, 100)
-    prompts = [Prompt(state + tokens(rng, 10), LETTERS, 100) for _ in range(8)]
+    prompts = [Prompt(state, tokens(rng, 10), LETTERS) for _ in range(8)]
     rounded = tiny_model(family)
     for weight in rounded.parameters():
         weight.data = weight.data.bfloat16()
@@ -127,5 +132,19 @@ def test_short_questions_on_a_long_cached_state_on_cuda(family):
     tree = tree_runner(model_of(family), 2**28, torch.device("cuda"))
     state = tokens(rng, 4000)
     for question_tokens in (220, 240) * 3:
-        prompts = [Prompt(state + tokens(rng, question_tokens), LETTERS, len(state))]
+        prompts = [Prompt(state, tokens(rng, question_tokens), LETTERS)]
         assert_close(run_job(tree, prompts), run_job(reference_runner(model_of(family)), prompts))
+
+
+def test_torchs_attention_gets_no_keys_with_a_stride_of_zero(monkeypatch):
+    """With a mask, CUDA's memory-efficient kernel then gives some rows the first row's mask."""
+    strides, attend = [], attention.scaled_dot_product_attention
+
+    def watched(query, key, value, *rest, **options):
+        strides.extend(key.stride() + value.stride())
+        return attend(query, key, value, *rest, **options)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(attention, "kernels_for", lambda *_: None)
+    run_job(tree_runner(model_of("llama")), [Prompt((), tuple(range(33)), LETTERS)])
+    assert min(strides) > 0

@@ -117,7 +117,7 @@ def test_the_namespace_is_the_cache_salt_and_long_lists_of_ids_are_split(upstrea
     async def score():
         engine = VllmEngine(upstream.settings["vllm_url"], "theirs", 4, "alias")
         async with contextlib.aclosing(engine):
-            return await engine.score([Prompt((5,), tuple((t,) for t in range(300)))], "team-a")
+            return await engine.score([Prompt((), (5,), tuple((t,) for t in range(300)))], "team-a")
 
     assert asyncio.run(score())[0].log_probs == tuple(log_prob([5], t) for t in range(300))
     assert [body["cache_salt"] for body in upstream.bodies] == ["team-a"] * 3

@@ -42,12 +42,12 @@ def test_the_wording(model, tokenizer):
     drafter = model.evaluator.builder.drafter("Hi")
     opening = SYSTEM + "".join(f"{turn(asked)} {label}<|im_end|>\n" for asked, label in EXAMPLES)
     for question, asked in ASKED.items():
-        text = tokenizer.decode(drafter.state_first(question).prompt().token_ids)
+        text = tokenizer.decode(drafter.state_first(question).token_ids)
         assert text == opening + turn(f'Text: "Hi"\n\nQuestion: {asked}')
 
-    head = drafter.question_first(PET).prompt()
+    head = drafter.question_first(PET)
     message = "Question: Which?\n- cat: Purrs\n- dog\n\nText:\nHi\n\nAnswer."
     expected = SYSTEM + turn(message, "In one word, the answer is")
     assert list(head.token_ids) == tokenizer.encode(expected)
     assert [tokenizer.decode(label) for label in head.labels] == [" cat", " dog"]
-    assert tokenizer.decode(head.token_ids[: head.reusable_tokens]).endswith("dog\n\nText")
+    assert tokenizer.decode(head.shared).endswith("dog\n\nText")

@@ -64,3 +64,19 @@ def test_yes_or_no_is_read_once_as_in_the_plain_readout(scripted):
         scripted.evaluate(rpc({"yes_no": {"yes": {"text": "late"}}}, readout=readout))
     balanced, plain = scripted.engine.prompts
     assert balanced == plain
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["2 days", "5 days", "10 days"],
+        ["billing", "None of the above", "technical"],
+        ["-10", "-2", "0.25", "0.5", "999", "1,000"],
+        ["item-2", "Item-10"],
+        ["Eagle", "eagle", "éclair", "ferry"],
+    ],
+)
+def test_balanced_sorts_as_people_do(scripted, tokenizer, names):
+    scripted.evaluate(rpc(rpc_choice(*names[::-1]), readout=BALANCED))
+    lines = tokenizer.decode(scripted.engine.prompts[0].own).splitlines()
+    assert [line[3:] for line in lines if line[1:3] == ". "] == names

@@ -1,12 +1,14 @@
 """Storing fits, and what they do to served answers."""
 
 import dataclasses
+import hashlib
 import json
 import math
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from scorer_service.errors import SetupError
 from scorer_service.judging.evaluator import Temperatures
@@ -16,7 +18,7 @@ from scorer_service.judging.readouts import Readout, canonical
 from scorer_service.quality.fit_files import add_fits, load_fits
 from scorer_service.v1 import scorer_pb2 as pb
 from tests.bodies import rpc, rpc_choice
-from tests.servers import altered, running
+from tests.servers import AUTH, altered, running
 
 BASIS = Basis("model", "weights", None, "template", 1, Readout.PLAIN)
 
@@ -74,8 +76,8 @@ def test_damage_and_unknown_formats_are_refused(tmp_path):
     next(tmp_path.glob("*.safetensors")).write_bytes(b"cut")
     with pytest.raises(SetupError, match="damaged"):
         load_fits(tmp_path, BASIS)
-    (tmp_path / "fits.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(SetupError, match="format 2"):
+    (tmp_path / "fits.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(SetupError, match="format 3"):
         load_fits(tmp_path, BASIS)
 
 
@@ -115,3 +117,51 @@ def test_the_most_specific_temperature_wins(
             .choice.probabilities
         )
     assert math.log(first.probability / second.probability) == pytest.approx(12 / applied / 2)
+
+
+def test_a_format_1_fit_keeps_its_prompt_and_its_answers(tmp_path, model, scripted, tokenizer):
+    basis = dataclasses.replace(BASIS, readout=Readout.BALANCED)
+    names, instructions = ["5 days", "10 days", "2 days"], "When?\nOptions: see below"
+    tensors = safetensors.numpy.save({"0.bias": np.log([5.0, 10.0, 2.0])})
+    file = f"tensors-{hashlib.sha256(tensors).hexdigest()[:16]}.safetensors"
+    options = [{"name": name, "description": ""} for name in names]
+    entry = {
+        "name": "q",
+        "kind": "choice",
+        "question": {"kind": "choice", "instructions": instructions, "options": options},
+        "method": "temperature_and_bias",
+        "temperature": 1.0,
+        "row_hashes": [],
+    }
+    index = {"format_version": 1, "basis": dataclasses.asdict(basis), "tensors": file}
+    (tmp_path / file).write_bytes(tensors)
+    (tmp_path / "fits.json").write_text(json.dumps(index | {"fits": [entry]}))
+
+    for _ in ("as released", "after another fit was added"):
+        fits = load_fits(tmp_path, basis)
+        served = altered(model, engine=scripted.engine, fits=fits, readout=Readout.BALANCED)
+        with running(served) as service:
+            question = rpc_choice(*names) | {"instructions": {"text": instructions}}
+            [answer] = service.evaluate(rpc(question)).answers
+        probabilities = [option.probability for option in answer.choice.probabilities]
+        assert probabilities == pytest.approx([5 / 17, 10 / 17, 2 / 17])
+        shown = tokenizer.decode(scripted.engine.prompts[-2].own)
+        assert f"{instructions}\nOptions:\nA. 10 days\nB. 2 days\nC. 5 days\n" in shown
+        add_fits(tmp_path, basis, HEAD)
+
+
+def test_the_fingerprint_follows_all_that_decides_an_answer(model, real):
+    refitted = one_fit(Correction(Method.TEMPERATURE_AND_BIAS, 2, np.log([80.0, 1.0])), "z", "a")
+    others = [
+        dataclasses.replace(model, engine_digest="retrained"),
+        altered(model, readout=Readout.BALANCED),
+        altered(model, temperatures=Temperatures(2)),
+        altered(model, temperatures=Temperatures(1, {Kind.SCORE: 2})),
+        altered(model, fits=BIASED),
+        altered(model, fits=refitted),
+        altered(model, fits=Fits(by_kind=FOR_TYPE)),
+    ]
+    assert len({served.fingerprint for served in (model, *others)}) == 8
+    assert dataclasses.replace(model, id="renamed").fingerprint == model.fingerprint
+    [listed] = real.stub.Models(pb.ModelsRequest(), metadata=AUTH).models
+    assert listed.fingerprint == model.fingerprint

@@ -13,7 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from scorer_service.access.gate import Gate
 from scorer_service.errors import Reason, SetupError
-from scorer_service.judging.evaluator import Temperatures, TokenLimits
+from scorer_service.judging.budget import TokenLimits
+from scorer_service.judging.evaluator import Temperatures
 from scorer_service.judging.questions import Kind
 from scorer_service.rpc.server import serving
 from scorer_service.rpc.status import CODES
@@ -74,7 +75,8 @@ def test_models_reports_the_limits(grpc_stub):
         max_options=255,
         max_levels=10,
         max_sequence_tokens=8192,
-        max_request_tokens=1_048_576,
+        max_request_tokens=33_554_432,
+        max_distinct_tokens=1_048_576,
     )
 
 

@@ -82,9 +82,10 @@ class Attention:
         if self.kernels:
             return self.kernels.attention(query, pieces, block.starts, block.stops, self._scale)
         gathered = torch.cat(pieces, 2) if len(pieces) > 1 else pieces[0]
-        # Key heads serve as the batch: unlike enable_gqa, every fused kernel takes this form
-        # together with a mask. All three are [key heads, group, tokens, size].
+        # All three are [key heads, group, tokens, size]. Key heads serve as the batch: unlike
+        # enable_gqa, every fused kernel takes this form together with a mask. The keys are copied
+        # for each head of a group, since with a stride of 0 a CUDA kernel misreads the mask.
         query = query.unflatten(1, (self.key_heads, -1)).permute(1, 2, 0, 3)
-        key, value = gathered.unsqueeze(2).expand(-1, -1, query.shape[1], -1, -1)
+        key, value = gathered.unsqueeze(2).repeat(1, 1, query.shape[1], 1, 1)
         mixed = scaled_dot_product_attention(query, key, value, block.mask, scale=self._scale)
         return mixed.permute(2, 0, 1, 3).flatten(1, 2)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from scorer_service.engine.tree.chunk import Chunk, Segment
+from scorer_service.engine.tree.prefix_tree import Node
 
 
 class BlockCosts(NamedTuple):
@@ -35,7 +36,7 @@ COSTS = {
 class Block:
     rows: slice
     sources: list[Tensor]  # Each [attention layers, 2, key/value heads, tokens, head size].
-    # With the sources joined, a row sees the keys from starts[source] to stops[row, source].
+    # With the sources joined, a row sees the keys from starts[node] to stops[row, node].
     starts: Tensor
     stops: Tensor
 
@@ -57,15 +58,13 @@ class Rows(NamedTuple):
     stop: int
 
 
-# Keys come from a stored piece or from a segment of this chunk; both hash by identity.
-_Visible = dict[Tensor | Segment, int]
-
-
 @dataclass
 class _Group:
-    members: list[tuple[Rows, _Visible]] = field(default_factory=list)
-    visible: _Visible = field(default_factory=dict)
+    members: list[Rows] = field(default_factory=list)
+    # Parents first, each with how many of its tokens in this chunk a member sees.
+    nodes: dict[Node, int] = field(default_factory=dict)
     rows: int = 0
+    keys: int = 0
 
 
 def all_rows(chunk: Chunk, costs: BlockCosts) -> list[Rows]:
@@ -86,51 +85,63 @@ def plan_blocks(
 ) -> list[Block]:
     """Blocks for the queries, packed in order. `keys_values` is the chunk's own buffer."""
 
-    def cost(rows: int, visible: _Visible) -> int:
-        return (rows + costs.gather_rows) * sum(visible.values()) + costs.call_pairs
+    def cost(rows: int, keys: int) -> int:
+        return (rows + costs.gather_rows) * keys + costs.call_pairs
 
-    groups: list[_Group] = []
+    groups = [_Group()]
     for rows in queries:
-        visible, count = _visible_to(rows, chunk), rows.stop - rows.start
-        group = groups[-1] if groups else _Group()
-        # A segment's later rows come later, so the union never shortens an entry.
-        union = group.visible | visible
-        apart = cost(group.rows, group.visible) + cost(count, visible)
-        if not 0 < group.rows <= costs.max_rows - count or cost(group.rows + count, union) > apart:
-            group, union = _Group(), visible
-            groups.append(group)
-        group.members.append((rows, visible))
-        group.visible = union
+        group, node, count = groups[-1], rows.segment.node, rows.stop - rows.start
+        added, keys = _additions(group, rows, chunk)
+        apart = cost(group.rows, group.keys) + cost(
+            count, node.position + node.computed + rows.stop
+        )
+        together = cost(group.rows + count, group.keys + keys)
+        if group.rows and (group.rows + count > costs.max_rows or together > apart):
+            groups.append(group := _Group())
+            added, keys = _additions(group, rows, chunk)
+        group.members.append(rows)
+        group.nodes |= added
         group.rows += count
+        group.keys += keys
 
     blocks, row = [], 0
     for group in groups:
-        sources = [
-            keys_values.narrow(3, source.start, length) if isinstance(source, Segment) else source
-            for source, length in group.visible.items()
-        ]
-        runs = (ends.to(keys_values.device, torch.int32) for ends in _runs(group))
-        blocks.append(Block(slice(row, row + group.rows), sources, *runs))
-        row += group.rows
+        if group.rows:
+            blocks.append(_block(group, slice(row, row + group.rows), chunk, keys_values))
+            row += group.rows
     return blocks
 
 
-def _visible_to(rows: Rows, chunk: Chunk) -> _Visible:
-    visible: _Visible = {}
-    for node in reversed(list(rows.segment.node.lineage())):
-        visible.update((piece, piece.shape[3]) for piece in node.memory.pieces)
-        if segment := chunk.segments.get(node):
-            visible[segment] = rows.stop if segment is rows.segment else segment.length
-    return visible
+def _additions(group: _Group, rows: Rows, chunk: Chunk) -> tuple[dict[Node, int], int]:
+    """What the group would see more of with these rows, and how many keys that makes."""
+    added, keys = {}, 0
+    for node in rows.segment.node.lineage():
+        segment = chunk.segments.get(node)
+        added[node] = rows.stop if segment is rows.segment else segment.length if segment else 0
+        keys += added[node] - group.nodes.get(node, -node.computed)
+        if node in group.nodes:
+            break
+    return dict(reversed(added.items())), keys
 
 
-def _runs(group: _Group) -> tuple[Tensor, Tensor]:
-    places = {source: place for place, source in enumerate(group.visible)}
-    starts = np.cumsum([0, *group.visible.values()])[:-1]
-    seen, row = np.zeros((group.rows, len(places)), int), 0
-    for rows, visible in group.members:
-        own = seen[row : row + rows.stop - rows.start]
-        own[:, [places[source] for source in visible]] = list(visible.values())
-        own[:, places[rows.segment]] = range(rows.start + 1, rows.stop + 1)
-        row += len(own)
-    return torch.from_numpy(starts), torch.from_numpy(starts + seen)
+def _block(group: _Group, rows: slice, chunk: Chunk, keys_values: Tensor) -> Block:
+    places = {node: place for place, node in enumerate(group.nodes)}
+    lengths = np.array([node.computed + fresh for node, fresh in group.nodes.items()])
+    sees, sources = np.diag(lengths), []  # [node, node]: how many of its keys
+    for node, fresh in group.nodes.items():
+        if node.parent in places:
+            sees[places[node]] += sees[places[node.parent]]
+        sources += node.memory.pieces
+        if fresh:
+            sources.append(keys_values.narrow(3, chunk.segments[node].start, fresh))
+    own = [places[r.segment.node] for r in group.members for _ in range(r.start, r.stop)]
+    seen = sees[own]
+    seen[range(len(own)), own] = [
+        r.segment.node.computed + at + 1 for r in group.members for at in range(r.start, r.stop)
+    ]
+    starts, seen = (lengths.cumsum() - lengths)[lengths > 0], seen[:, lengths > 0]
+    ends = (
+        torch.tensor(x, dtype=torch.int32, device=keys_values.device)
+        for x in (starts, starts + seen)
+    )
+    return Block(rows, sources, *(end.contiguous() for end in ends))

@@ -1,6 +1,6 @@
 """The part of the tree that one forward pass computes, packed into rows without padding."""
 
-from collections import Counter
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -40,18 +40,24 @@ class Chunk:
             if node.read is not None and first + length == len(node.tokens):
                 self.reading.append(segment)
 
-        filled = Counter(node for segment in self.reading for node in segment.node.lineage())
-        for node, segment in self.segments.items():
-            segment.keep = node.reusable or node.waiting > filled[node]
+        # Children first. A hold ends in this chunk if its read is taken, or its child is let go.
+        ending = {segment.node: 1 for segment in self.reading}
+        for node, segment in reversed(self.segments.items()):
+            outlives = node.holds.total() > ending.get(node, 0)
+            segment.keep = node.reusable or outlives
+            if not outlives and node.parent is not None:
+                ending[node.parent] = ending.get(node.parent, 0) + len(node.holds)
 
 
 def plan_tokens(read_nodes: Iterable[Node], budget: int, lengths: dict[Node, int]) -> int:
     """Add to `lengths` up to `budget` tokens that lead to these reads, depth first; count them."""
-    left = budget
+    left, covered = budget, set[Node]()
     for read_node in read_nodes:
-        for node in reversed(list(read_node.lineage())):
+        new = list(itertools.takewhile(lambda node: node not in covered, read_node.lineage()))
+        covered.update(new)
+        for node in reversed(new):
             planned = lengths.get(node, 0)
-            if taken := min(len(node.tokens) - node.computed - planned, left):
+            if taken := min(node.uncomputed - planned, left):
                 lengths[node] = planned + taken
                 left -= taken
             if not left:

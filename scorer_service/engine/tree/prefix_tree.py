@@ -1,10 +1,11 @@
 """A radix tree of the prompts in flight. The nodes that outlive them are the prefix cache."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from scorer_service.engine.contract import Prompt, TokenIds
-from scorer_service.engine.job import Read
+from scorer_service.engine.contract import TokenIds
+from scorer_service.engine.job import Job, Read
 from scorer_service.engine.tree.memory import Memory
 
 # Python's own cost of a node and of a token id, so that the bound holds for uncomputed nodes too.
@@ -25,12 +26,18 @@ class Node:
     computed: int = 0
     memory: Memory = field(default_factory=Memory)
     read: Read | None = None  # Taken at the last token.
-    waiting: int = 0  # Unfilled reads here and below.
+    reader: Job | None = None
+    # For each job that needs this node: its children that the job needs, plus the job's read here.
+    holds: Counter[Job] = field(default_factory=Counter)
     reusable: bool = False
 
     @property
     def end(self) -> int:
         return self.position + len(self.tokens)
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
 
     def lineage(self) -> Iterator["Node"]:
         """This node and its ancestors, upwards, without the root."""
@@ -48,42 +55,51 @@ class PrefixTree:
     def __init__(self, cache_bytes: int) -> None:
         self.cache_bytes = cache_bytes
         self.cached_bytes = 0
+        self.remaining = Counter[Job]()  # The uncomputed tokens of the nodes that each job holds.
         self._root = Node(None, None)
         # Nodes that no read waits for, least recently used first. A node goes idle no earlier
         # than its children, so the first is always a leaf.
         self._idle: dict[Node, int] = {}
 
-    def insert(self, namespace: str, prompt: Prompt, reads: Mapping[TokenIds, Read]) -> list[Node]:
-        """Add a prompt and its label prefixes, and return the node of each read."""
-        tokens = prompt.token_ids
-        # The last token is never shared: reading needs its hidden state, which is not stored.
-        shareable = len(tokens) - 1
-        node = self._root.children.get(namespace) or self._root.add_child(namespace, ())
-        if reusable := min(prompt.reusable_tokens, shareable):
-            node = self._descend(node, tokens, reusable)
-            if node.end < reusable:
-                node = node.add_child(tokens[node.end], tokens[node.end : reusable])
-            for ancestor in node.lineage():
-                ancestor.reusable = self.cache_bytes > 0
-        node = self._descend(node, tokens, shareable)
-        rest = tokens[node.end :]
-        key = object() if rest[0] in node.children else rest[0]
-        by_prefix: dict[TokenIds, Node] = {(): node.add_child(key, rest)}
-        for prefix, read in reads.items():
-            if prefix:
-                by_prefix[prefix] = by_prefix[prefix[:-1]].add_child(object(), prefix[-1:])
-            by_prefix[prefix].read = read
-            for ancestor in by_prefix[prefix].lineage():
-                ancestor.waiting += 1
-                self.cached_bytes -= self._idle.pop(ancestor, 0)
-        return list(by_prefix.values())
+    def insert(self, job: Job) -> Iterator[Node]:
+        """Add a job's prompts and label prefixes, and yield the node of each read."""
+        top = self._root.children.get(job.namespace) or self._root.add_child(job.namespace, ())
+        ends: dict[tuple[int, int], Node] = {}  # A split leaves a node its end, so these stay true.
+        # In sorted order each branch finishes, and is freed, before the next begins.
+        pairs = zip(job.prompts, job.reads, strict=True)
+        for prompt, reads in sorted(pairs, key=lambda pair: (pair[0].shared, pair[0].own)):
+            # The last token is never shared: reading needs its hidden state, which is not stored.
+            reusable = min(len(prompt.shared), prompt.length - 1)
+            if (known := (id(prompt.shared), reusable)) not in ends:
+                ends[known] = self._add_reusable(top, prompt.shared[:reusable])
+            rest = prompt.shared[reusable:] + prompt.own
+            node = self._descend(ends[known], rest[:-1])
+            rest = rest[node.end - reusable :]
+            key = object() if rest[0] in node.children else rest[0]
+            by_prefix: dict[TokenIds, Node] = {(): node.add_child(key, rest)}
+            for prefix, read in reads.items():
+                if prefix:
+                    by_prefix[prefix] = by_prefix[prefix[:-1]].add_child(object(), prefix[-1:])
+                by_prefix[prefix].read, by_prefix[prefix].reader = read, job
+                self._hold(by_prefix[prefix], job)
+                yield by_prefix[prefix]
+
+    def advance(self, node: Node, tokens: int) -> None:
+        node.computed += tokens
+        for job in node.holds:
+            self.remaining[job] -= tokens
 
     def release(self, read_node: Node) -> None:
         """Give up a read, filled or not. What only it needed is freed or becomes cache."""
-        read_node.read = None
+        job, read_node.read, read_node.reader = read_node.reader, None, None
+        assert job is not None
         for node in read_node.lineage():
-            node.waiting -= 1
-            if node.waiting:
+            node.holds[job] -= 1
+            if node.holds[job]:
+                break
+            del node.holds[job]
+            self.remaining[job] -= node.uncomputed
+            if node.holds:
                 continue
             nbytes = _nbytes(node)
             if node.reusable and (node.computed or node.children) and nbytes <= self.cache_bytes:
@@ -109,17 +125,36 @@ class PrefixTree:
             node.children.clear()
             node.memory = Memory()
 
-    def _descend(self, node: Node, tokens: TokenIds, stop: int) -> Node:
-        """Follow tokens[:stop] as far as the tree has them, splitting where the match ends."""
-        while node.end < stop and (child := node.children.get(tokens[node.end])):
-            shared = _common_length(child.tokens, tokens[node.end : min(child.end, stop)])
+    def _hold(self, read_node: Node, job: Job) -> None:
+        for node in read_node.lineage():
+            node.holds[job] += 1
+            if node.holds[job] > 1:
+                break
+            self.remaining[job] += node.uncomputed
+            self.cached_bytes -= self._idle.pop(node, 0)
+
+    def _add_reusable(self, top: Node, tokens: TokenIds) -> Node:
+        node = self._descend(top, tokens)
+        if node.end < len(tokens):
+            node = node.add_child(tokens[node.end], tokens[node.end :])
+        for ancestor in node.lineage() if tokens else ():
+            ancestor.reusable = self.cache_bytes > 0
+        return node
+
+    def _descend(self, node: Node, tokens: TokenIds) -> Node:
+        """Follow the tokens as far as the tree has them, splitting where the match ends."""
+        at = 0
+        while at < len(tokens) and (child := node.children.get(tokens[at])):
+            shared = _common_length(child.tokens, tokens[at : at + len(child.tokens)])
             node = child if shared == len(child.tokens) else self._split(child, shared)
+            at += shared
         return node
 
     def _split(self, node: Node, length: int) -> Node:
         """Put the first tokens in a new parent. The node keeps its end, and so its read."""
         assert node.parent is not None
         front: Memory | None
+        uncomputed = node.uncomputed
         front, back, computed = node.memory, Memory(), node.computed
         if node.computed > length:
             try:
@@ -129,12 +164,14 @@ class PrefixTree:
             computed = 0 if front is None else length
         upper = node.parent.add_child(node.key, node.tokens[:length])
         upper.computed, upper.memory = computed, front or Memory()
-        upper.waiting, upper.reusable = node.waiting, node.reusable
+        upper.holds, upper.reusable = Counter(node.holds.keys()), node.reusable
 
         node.parent, node.key = upper, node.tokens[length]
         node.position, node.tokens = upper.end, node.tokens[length:]
         node.computed, node.memory = max(node.computed - length, 0), back
         upper.children[node.key] = node
+        for job in node.holds:
+            self.remaining[job] += upper.uncomputed + node.uncomputed - uncomputed
         if node in self._idle:
             self.cached_bytes -= self._idle[node]
             self._idle[node] = _nbytes(node)

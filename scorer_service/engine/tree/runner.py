@@ -1,6 +1,8 @@
 """Runs jobs on the prefix tree, a chunk at a time."""
 
-from collections.abc import Mapping
+import itertools
+from collections import deque
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -18,20 +20,19 @@ class TreeRunner:
     def __init__(self, decoder: Decoder, cache_bytes: int) -> None:
         self.decoder = decoder
         self.tree = PrefixTree(cache_bytes)
-        self._read_nodes: dict[Job, list[Node]] = {}
+        self._read_nodes: dict[Job, deque[Node]] = {}
 
     def admit(self, job: Job) -> None:
-        nodes = self._read_nodes[job] = []
-        # In sorted order each branch finishes, and is freed, before the next begins.
-        pairs = sorted(zip(job.prompts, job.reads, strict=True), key=lambda pair: pair[0].token_ids)
-        for prompt, reads in pairs:
-            nodes += self.tree.insert(job.namespace, prompt, reads)
-        cached = sum(node.computed for node in self._needed(job))
-        job.trace.cached_tokens = cached
-        job.trace.cache_hit = cached >= job.prompts[0].reusable_tokens > 0
+        nodes = self._read_nodes[job] = deque()
+        nodes.extend(self.tree.insert(job))
+        needed: set[Node] = set()
+        for node in nodes:
+            needed.update(itertools.takewhile(lambda above: above not in needed, node.lineage()))
+        cached = job.trace.cached_tokens = sum(node.computed for node in needed)
+        job.trace.cache_hit = cached >= len(job.prompts[0].shared) > 0
 
     def remaining_tokens(self, job: Job) -> int:
-        return sum(len(node.tokens) - node.computed for node in self._needed(job))
+        return self.tree.remaining[job]
 
     def run(self, shares: Mapping[Job, int]) -> None:
         lengths: dict[Node, int] = {}
@@ -54,7 +55,8 @@ class TreeRunner:
         # Nothing below can fail, so a chunk takes effect whole or not at all.
         for node, piece in pieces.items():
             node.memory = Memory([*node.memory.pieces, piece], chunk.segments[node].recurrent)
-            node.computed += lengths[node]
+        for node, length in lengths.items():
+            self.tree.advance(node, length)
         for segment in chunk.reading:
             self.tree.release(segment.node)
         for job, tokens in planned.items():
@@ -63,16 +65,16 @@ class TreeRunner:
     def release(self, job: Job) -> None:
         for node in self._unread(job):
             self.tree.release(node)
-        del self._read_nodes[job]
+        del self._read_nodes[job], self.tree.remaining[job]
 
     def drop_cache(self) -> None:
         self.tree.evict(0)
 
-    def _needed(self, job: Job) -> set[Node]:
-        return {node for read_node in self._unread(job) for node in read_node.lineage()}
-
-    def _unread(self, job: Job) -> list[Node]:
-        return [node for node in self._read_nodes[job] if node.read is not None]
+    def _unread(self, job: Job) -> Iterator[Node]:
+        nodes = self._read_nodes[job]
+        while nodes and nodes[0].read is None:
+            nodes.popleft()
+        return (node for node in nodes if node.read is not None)
 
     def _read(self, chunk: Chunk, hidden: Tensor) -> None:
         reads = [segment.node.read for segment in chunk.reading if segment.node.read]

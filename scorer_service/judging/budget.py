@@ -1,0 +1,61 @@
+"""Counts a request's tokens while its prompts are built, and refuses it as early as possible."""
+
+from typing import NamedTuple
+
+from scorer_service.engine.contract import Prompt
+from scorer_service.errors import Reason, ScorerError
+from scorer_service.judging.questions import MAX_DISTINCT_TOKENS, Request
+
+
+class TokenLimits(NamedTuple):
+    sequence: int
+    request: int
+
+
+class Budget:
+    def __init__(self, limits: TokenLimits, request: Request) -> None:
+        self._sequence_limit = limits.sequence
+        self._total_limit = min(limits.request, request.max_tokens or limits.request)
+        if request.returns_prompts:  # The response holds the state once for each question.
+            self._total_limit = min(self._total_limit, MAX_DISTINCT_TOKENS)
+        self._total = self._distinct = 0
+        self._shared: set[int] = set()  # By identity, as comparing states is slow.
+
+    def too_long(self, field: str) -> ScorerError:
+        problem = f"is over {self._sequence_limit} tokens, the limit for this model's context"
+        return ScorerError(Reason.TOO_MANY_TOKENS, f"the text {problem}", field)
+
+    def check_length(self, index: int, prompt: Prompt, state_alone: int) -> None:
+        """`state_alone` is the length of a prompt with the state and no question."""
+        tokens = prompt.length + max(map(len, prompt.labels)) - 1
+        if tokens > self._sequence_limit:
+            raise ScorerError(
+                Reason.TOO_MANY_TOKENS,
+                f"the prompt for question {index + 1}, with the state, has {tokens} tokens; "
+                f"the limit for this model's context is {self._sequence_limit}",
+                "state" if state_alone > self._sequence_limit else f"questions[{index}]",
+            )
+
+    def add(self, prompt: Prompt) -> None:
+        self._total += prompt.length
+        self._distinct += len(prompt.own if id(prompt.shared) in self._shared else prompt.token_ids)
+        self._shared.add(id(prompt.shared))
+        self.check_distinct(self._distinct)
+
+    def check_distinct(self, at_least: int) -> None:
+        if at_least > MAX_DISTINCT_TOKENS:
+            raise ScorerError(
+                Reason.TOO_MANY_TOKENS,
+                f"the prompts have at least {at_least} tokens in all, the state counted once; "
+                f"the limit is {MAX_DISTINCT_TOKENS}",
+                "questions",
+            )
+
+    def check_total(self) -> None:
+        if self._total > self._total_limit:
+            raise ScorerError(
+                Reason.TOO_MANY_TOKENS,
+                f"the prompts have {self._total} tokens in all, the state counted once for each "
+                f"question; the limit is {self._total_limit}",
+                "questions",
+            )
