@@ -11,7 +11,14 @@ from scorer_service.errors import SetupError
 from scorer_service.quality.examples import Example
 from scorer_service.quality.labels import Label, read_labels
 from scorer_service.tables.reader import open_table
-from scorer_service.tables.table import JSON_LINES, ReadOptions, Table, is_blank, state_of
+from scorer_service.tables.table import (
+    JSON_LINES,
+    ReadOptions,
+    Table,
+    is_blank,
+    problem_of,
+    state_of,
+)
 from scorer_service.v1 import scorer_pb2 as pb
 
 DataArgument = Annotated[
@@ -58,6 +65,7 @@ class _Entry(NamedTuple):
     state: object
     questions: object
     expected: dict[str, object]
+    problem: str | None = None  # Why its text or a label cannot be read.
 
 
 def read_labelled(
@@ -78,7 +86,11 @@ def read_labelled(
 
     requests: list[tuple[pb.EvaluateRequest, str, list[Label]]] = []
     unlabelled, blank = 0, 0
-    for line, state, asked, expected in entries:
+    unreadable: list[str] = []
+    for line, state, asked, expected, problem in entries:
+        if problem:
+            unreadable.append(f"line {line}: {problem}")
+            continue
         if state is None:
             blank += 1
             continue
@@ -95,15 +107,19 @@ def read_labelled(
             labels.append(Label(line, sent.id, question, value, in_table=questions is not None))
         if labels:
             requests.append((kept, request.state, labels))
+    faults = [
+        f"Skipped {len(unreadable)} rows that cannot be read. The first is on {first}."
+        for first in unreadable[:1]
+    ]
     if not requests:
-        raise SetupError(f"{path} has no labelled row")
+        raise SetupError(". ".join([f"{path} has no labelled row", *faults]))
     try:
         indices, on_scales = read_labels(
             [x for *_, labels in requests for x in labels], first_level
         )
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
-    notes += on_scales
+    notes += [*on_scales, *faults]
     index = iter(indices)
     rows = [
         LabelledRow(kept, [Example(x.line, x.name, text, x.question, next(index)) for x in labels])
@@ -115,6 +131,9 @@ def read_labelled(
 
 def _json_entries(path: Path, options: ReadOptions) -> Iterator[_Entry]:
     for line, cells, _ in open_table(path, options).rows():
+        if problem := problem_of(cells, "state", "questions", "expected"):
+            yield _Entry(line, None, None, {}, problem)
+            continue
         expected = cells.get("expected")
         if not {"state", "questions"} <= cells.keys() or not isinstance(expected, dict):
             raise SetupError(
@@ -147,7 +166,8 @@ def _table_entries(
     for line, cells, _ in table.rows():
         rest = {key: cell for key, cell in cells.items() if key not in labels.values()}
         expected = {id_: cells.get(key) for id_, key in labels.items()}
-        yield _Entry(line, state_of(rest, text), questions, expected)
+        problem = problem_of(rest, text) or problem_of(expected, None)
+        yield _Entry(line, state_of(rest, text), questions, expected, problem)
 
 
 def _labels_by_place(table: Table, ids: Collection[str], text: str | None) -> dict[str, str]:

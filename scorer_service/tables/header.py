@@ -6,6 +6,8 @@ import statistics
 from scorer_service.tables.records import Record
 from scorer_service.tables.table import cell_text, folded
 
+# Alone on a first line, these are surely a title.
+TEXT_TITLES = ("text", "message", "body", "content")
 SENTENCE_WORDS = 3
 # A script without spaces has about two characters to a word.
 WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0e7f\u3040-\u9fff]+")

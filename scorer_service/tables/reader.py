@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scorer_service.errors import SetupError
-from scorer_service.tables.header import looks_like_a_row, repeats_a_title
+from scorer_service.tables.header import TEXT_TITLES, looks_like_a_row, repeats_a_title
 from scorer_service.tables.json_lines import json_rows
 from scorer_service.tables.records import Record, Records, text_readings, top_records
 from scorer_service.tables.table import (
@@ -140,6 +140,8 @@ def _refuse_missing_header(path: Path, layout: _Layout) -> None:
     """Nothing else would show that the first text was taken for a title."""
     header = layout.header
     if len(header.cells) == 1:
+        if folded(cell_text(header.cells[0])) in TEXT_TITLES:
+            return
         raise SetupError(
             f"{path} has one column, and line {header.line} could be its header or a text. "
             "Pass --column with the header's name, or --no-header"

@@ -130,9 +130,9 @@ def cell_text(cell: object) -> str:
     return "" if cell is None else str(cell)
 
 
-def problem_of(cells: Mapping[str, object], column: str | None) -> str | None:
-    """Why that column or, with none named, the whole row cannot be read."""
-    read = cells.values() if column is None else [cells.get(column)]
+def problem_of(cells: Mapping[str, object], *columns: str | None) -> str | None:
+    """Why those columns or, for None, the whole row cannot be read."""
+    read = (cell for key, cell in cells.items() if key in columns or None in columns)
     return next((cell.problem for cell in read if isinstance(cell, Unreadable)), None)
 
 
