@@ -9,6 +9,7 @@ RUN apt-get update \
 
 COPY pyproject.toml constraints.txt README.md /src/
 COPY rest_bridge /src/rest_bridge
+COPY scorer_parsing /src/scorer_parsing
 COPY scorer_service /src/scorer_service
 RUN pip install --no-cache-dir -c /src/constraints.txt /src
 

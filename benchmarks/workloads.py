@@ -62,7 +62,4 @@ def random_prompts(workload: Workload, rng: random.Random, vocabulary: int) -> l
     labels = tuple(divmod(10 + i, 10) if numeric else (i,) for i in range(workload.options))
     state = tokens(workload.state_tokens)
     question_tokens = 24 + (6 if numeric else 4) * workload.options
-    return [
-        Prompt(state, tokens(question_tokens), labels)
-        for _ in range(workload.questions)
-    ]
+    return [Prompt(state, tokens(question_tokens), labels) for _ in range(workload.questions)]

@@ -94,13 +94,35 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
 
   clusters:
+    # One entry for each attempt. A full scan would send every retry back to the idle replica that
+    # has just refused it. Given no hash, the ring picks at random, and never the same one twice.
     - name: scorers
+      lb_policy: CLUSTER_PROVIDED
+      cluster_type:
+        name: envoy.clusters.composite
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.clusters.composite.v3.ClusterConfig
+          clusters: [{name: scorers_by_load}, {name: scorers_by_affinity}, {name: scorers_by_affinity}]
+      # When a replica dies, all of its calls are retried at once. The default allows three.
+      # The bounds are above the scorers' own, whose refusal says when to come back.
+      circuit_breakers: &room
+        thresholds:
+          - {max_retries: 65536, max_requests: 65536, max_connections: 4096, max_pending_requests: 65536}
+
+    - name: scorers_by_load
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
-      lb_policy: LEAST_REQUEST
+      load_balancing_policy:
+        policies:
+          - typed_extension_config:
+              name: envoy.load_balancing_policies.least_request
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest
+                # By default Envoy compares two at random, and can draw the same one twice.
+                selection_method: FULL_SCAN
       connect_timeout: 1s
       load_assignment:
-        cluster_name: scorers
+        cluster_name: scorers_by_load
         endpoints: &scorers
           - lb_endpoints:
               - endpoint: {address: {socket_address: {address: scorer-1, port_value: 50051}}}
@@ -124,10 +146,7 @@ static_resources:
         healthy_panic_threshold: {value: 0}
         # Otherwise a replica gets no calls for its first healthy second: a gap in a rolling restart.
         update_merge_window: 0s
-      # When a replica dies, all of its calls are retried at once. The default allows three.
-      circuit_breakers: &room
-        thresholds:
-          - {max_retries: 4096, max_requests: 4096, max_connections: 4096, max_pending_requests: 4096}
+      circuit_breakers: *room
 
     - name: scorers_by_affinity
       type: STRICT_DNS
@@ -143,7 +162,7 @@ static_resources:
     - name: bridges
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
-      lb_policy: LEAST_REQUEST
+      lb_policy: LEAST_REQUEST  # Of two at random, which lets a retry find another bridge.
       connect_timeout: 1s
       load_assignment:
         cluster_name: bridges

@@ -1,23 +1,28 @@
 """The routes, and what every response has in common."""
 
-import asyncio
 import math
 import re
 import time
 import uuid
+from collections.abc import Callable
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from rest_bridge import decisions, openai_decisions, pages, system_one
-from rest_bridge.body import BodyBudget, parse_json, read_body
+from rest_bridge.body import MAX_BODY_BYTES, BodyBudget, parse_json, read_body
+from rest_bridge.compression import decompress
 from rest_bridge.listener import logger
 from rest_bridge.refusal import Refusal
-from rest_bridge.shapes import Format, Json
+from rest_bridge.shapes import Format
 from rest_bridge.telemetry import Reporter
 from rest_bridge.upstream import Metadata, Upstream
-from scorer_service.v1 import scorer_pb2 as pb
+from scorer_parsing.collector import without_collecting
+from scorer_parsing.turns import Turns
+
+T = TypeVar("T")
 
 FORMATS: dict[str, Format] = {
     "/v1/systemone": system_one,
@@ -28,7 +33,7 @@ REQUEST_ID = web.RequestKey("request_id", str)
 FORWARDED = web.RequestKey("forwarded", bool)
 # For the proxy between bridge and scorer; see deploy/envoy.yaml.
 PASSED_HEADERS = ("x-scorer-affinity", "x-scorer-call")
-# A larger body costs enough that it needs a key first, room in the budget, and a thread.
+# A larger body costs enough that it needs a key first, room in the budget, and its turn.
 SMALL_BODY_BYTES = 2**15
 CLIENT_LEFT = 499
 
@@ -50,11 +55,20 @@ class _Bridge:
         self._reporter = reporter
         self._upload_timeout_s = upload_timeout_s
         self._budget = BodyBudget()
+        self._turns = Turns()
 
     async def evaluate(self, request: web.Request) -> web.Response:
         format_, metadata = FORMATS[request.path], _metadata(request)
         room = SMALL_BODY_BYTES
-        with self._budget.share(request.headers["authorization"]) as hold:
+        # As the scorer reads it, so that one key cannot pass for several.
+        key = request.headers["authorization"].partition(" ")[2].strip()
+
+        async def run(job: Callable[[], T]) -> T:
+            if room > SMALL_BODY_BYTES:
+                return await self._turns.run(key, job)
+            return without_collecting(job)
+
+        with self._budget.share(key) as hold:
 
             async def make_room(size: int) -> None:
                 nonlocal room
@@ -64,17 +78,18 @@ class _Bridge:
                     hold(room := size)
 
             try:
-                data = await read_body(request, self._upload_timeout_s, make_room)
-                if len(data) > SMALL_BODY_BYTES:
-                    body, message = await asyncio.to_thread(_translate, format_, data)
-                else:
-                    body, message = _translate(format_, data)
+                sent, encoding = await read_body(request, self._upload_timeout_s, make_room)
+                data = await run(lambda: decompress(sent, encoding, MAX_BODY_BYTES + 1))
+                await make_room(len(data))
+                message = await run(lambda: format_.to_rpc(parse_json(data)))
             except Refusal as refusal:
                 if refusal.reason in ("INVALID_REQUEST", "REQUEST_TOO_LARGE"):
                     await self._refuse_wrong_key(metadata)
                 raise
             request[FORWARDED] = True
-            response = await self._upstream.answer(format_, body, message, metadata)
+            answered = await self._upstream.evaluate_for(format_, message, metadata)
+            # Parsed anew: while it waited, the parsed body could take 40 times its size.
+            response = await run(lambda: format_.from_rpc(parse_json(data), answered))
         return web.json_response(text=response.model_dump_json())
 
     async def models(self, request: web.Request) -> web.Response:
@@ -122,11 +137,6 @@ class _Bridge:
         except Refusal as refusal:
             if refusal.reason == "UNAUTHENTICATED":
                 raise
-
-
-def _translate(format_: Format, data: bytes) -> tuple[Json, pb.EvaluateRequest]:
-    body = parse_json(data)
-    return body, format_.to_rpc(body)
 
 
 def _metadata(request: web.Request) -> Metadata:

@@ -2,11 +2,7 @@
 
 import asyncio
 import contextlib
-import gzip
-import io
 import math
-import sys
-import zlib
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
@@ -14,12 +10,9 @@ from typing import Any
 import jiter
 from aiohttp import web
 
+from rest_bridge.compression import ENCODINGS, incomplete
 from rest_bridge.refusal import Path, Problem, Refusal
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from scorer_parsing.nesting import has_container, levels
 
 MAX_BODY_BYTES = 2 * 2**20
 MAX_HELD_BYTES = 16 * MAX_BODY_BYTES
@@ -27,14 +20,6 @@ MAX_HELD_BYTES = 16 * MAX_BODY_BYTES
 KEY_SHARE = 0.9
 MAX_JSON_DEPTH = 64
 TOO_DEEP = f"the body is nested too deeply; the limit is {MAX_JSON_DEPTH} levels"
-
-# Each stops one byte past the limit. aiohttp's own decoding would refuse in plain text.
-DECODERS: dict[str, Callable[[bytes], bytes]] = {
-    "identity": lambda data: data,
-    "gzip": lambda data: gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BODY_BYTES + 1),
-    "zstd": lambda data: zstd.ZstdFile(io.BytesIO(data)).read(MAX_BODY_BYTES + 1),
-    "deflate": lambda data: zlib.decompressobj().decompress(data, MAX_BODY_BYTES + 1),
-}
 
 
 class BodyBudget:
@@ -63,13 +48,13 @@ class BodyBudget:
 
 async def read_body(
     request: web.Request, timeout_s: float, make_room: Callable[[int], Awaitable[None]]
-) -> bytes:
-    """`make_room` hears of each size that the body reaches, and may refuse it."""
+) -> tuple[bytes, str]:
+    """The body and its encoding. `make_room` hears of each size it reaches, and may refuse it."""
     if request.content_type.startswith("multipart/"):
         raise Refusal("INVALID_REQUEST", "this service reads text only; send a JSON body")
     encoding = request.headers.get("Content-Encoding", "identity").lower()
-    if encoding not in DECODERS:
-        raise Refusal("INVALID_REQUEST", f"Content-Encoding must be one of {', '.join(DECODERS)}")
+    if encoding not in ENCODINGS:
+        raise Refusal("INVALID_REQUEST", f"Content-Encoding must be one of {', '.join(ENCODINGS)}")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large()
     await make_room(request.content_length or 0)
@@ -81,14 +66,12 @@ async def read_body(
                 if len(data) > MAX_BODY_BYTES:
                     raise _too_large()
                 await make_room(len(data))
-        decoded = DECODERS[encoding](bytes(data))
     except TimeoutError:
         problem = f"the body did not arrive within {timeout_s:g} seconds"
         raise Refusal("UPLOAD_TIMEOUT", problem) from None
-    except (web.RequestPayloadError, OSError, EOFError, zlib.error, zstd.ZstdError):
-        raise Refusal("INVALID_REQUEST", f"the body is not complete {encoding} data") from None
-    await make_room(len(decoded))
-    return decoded
+    except (web.RequestPayloadError, OSError):
+        raise incomplete(encoding) from None
+    return bytes(data), encoding
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
@@ -109,16 +92,28 @@ def parse_json(data: bytes) -> dict[str, Any]:
         raise _malformed(TOO_DEEP if too_deep else f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise _malformed("the body must be a JSON object")
-    _check_values(body, ())
+    if not _is_sound(body):
+        _find_fault(body, [])
     return body
 
 
-def _check_values(container: dict[str, Any] | list[Any], path: Path) -> None:
+def _is_sound(body: dict[str, Any]) -> bool:
+    for depth, level in enumerate(levels(body)):
+        too_deep = depth == MAX_JSON_DEPTH and has_container(level)
+        if too_deep or math.inf in level or -math.inf in level:
+            return False
+    return True
+
+
+def _find_fault(container: dict[str, Any] | list[Any], path: list[str | int]) -> None:
+    """Slower than `_is_sound`, but it says where."""
     if len(path) >= MAX_JSON_DEPTH:
-        raise _malformed(TOO_DEEP, path[:1])
+        raise _malformed(TOO_DEEP, (path[0],))
     for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(value, dict | list):
-            _check_values(value, (*path, key))
+        if isinstance(value, (dict, list)):
+            path.append(key)
+            _find_fault(value, path)
+            path.pop()
         elif isinstance(value, float) and math.isinf(value):
             raise _malformed("the number is too large", (*path, key))
 

@@ -15,6 +15,8 @@ MAX_MESSAGE_CHARS = 300
 # The scorer checks it too, but a long list of levels grows past its size limit on the way there.
 MAX_LEVELS = 10
 
+_COMPACT = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
+
 Json = dict[str, Any]
 ContentValue = str | Json | list[Any]
 
@@ -105,7 +107,7 @@ def to_content(value: ContentValue | None) -> pb.Content | None:
         return None
     if isinstance(value, str):
         return pb.Content(text=value)
-    return pb.Content(json=json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+    return pb.Content(json=_COMPACT.encode(value))
 
 
 def from_content(content: pb.Content) -> ContentValue:

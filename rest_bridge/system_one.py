@@ -129,8 +129,13 @@ def _question(id_: str, question: Question) -> pb.Question:
     message = pb.Question(id=id_, instructions=to_content(question.instructions))
     if question.type == "choice":
         message.choice.SetInParent()
+        add_option = message.choice.options.add
         for name, description in question.criteria.items():
-            message.choice.options.add(name=name, description=to_content(description))
+            option = add_option(name=name)
+            if isinstance(description, str):  # In place: a body can hold 260,000 of these.
+                option.description.text = description
+            elif content := to_content(description):
+                option.description.CopyFrom(content)
     elif question.type == "score":
         message.score.CopyFrom(pb.Score(levels=filter(None, map(to_content, question.criteria))))
     else:

@@ -49,9 +49,14 @@ class Upstream:
     async def answer(
         self, format_: Format, body: Json, request: pb.EvaluateRequest, metadata: Metadata
     ) -> BaseModel:
-        """Evaluate, with the response and any faulty field in the terms of a JSON format."""
+        return format_.from_rpc(body, await self.evaluate_for(format_, request, metadata))
+
+    async def evaluate_for(
+        self, format_: Format, request: pb.EvaluateRequest, metadata: Metadata
+    ) -> pb.EvaluateResponse:
+        """Evaluate, with any faulty field in the terms of a JSON format."""
         try:
-            return format_.from_rpc(body, await self.evaluate(request, metadata))
+            return await self.evaluate(request, metadata)
         except Refusal as refusal:
             refusal.problems = [
                 problem._replace(path=format_.locate(request, problem.path))

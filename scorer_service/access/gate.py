@@ -13,6 +13,7 @@ from scorer_service.access.keyring import Keyring
 from scorer_service.access.keys import Key
 from scorer_service.access.ledger import Charge
 from scorer_service.access.store import Store
+from scorer_service.access.sweep import sweep
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -33,11 +34,12 @@ class Gate:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        upkeep = asyncio.create_task(self._keep_up())
+        upkeep = [asyncio.create_task(work) for work in (self._keep_leases(), self._keep_clean())]
         try:
             yield
         finally:
-            upkeep.cancel()
+            for task in upkeep:
+                task.cancel()
 
     @contextlib.asynccontextmanager
     async def counting(self, key: Key) -> AsyncIterator[None]:
@@ -99,15 +101,16 @@ class Gate:
         with contextlib.suppress(ScorerError):  # With the store down, the lease lapses.
             await store.run(partial(ledger.release, charge=charge), charge.key_id)
 
-    async def _keep_up(self) -> None:
-        """Renew this server's leases, and delete what has expired."""
-        clean_at = 0.0
+    async def _keep_leases(self) -> None:
         while self._store:
             with contextlib.suppress(ScorerError):
                 if held := list(self._held):
                     await self._store.run(partial(ledger.renew, held=held, lease_s=self._lease_s))
-                if time.monotonic() > clean_at and self._store.exists:
-                    clean_at = time.monotonic() + CLEAN_EVERY_S
-                    await self._store.run(ledger.forget_expired)
-                    await self._store.run(recordings.forget_expired)
             await asyncio.sleep(self._lease_s / 3)
+
+    async def _keep_clean(self) -> None:
+        while self._store:
+            with contextlib.suppress(ScorerError):
+                if self._store.exists:
+                    await sweep(self._store)
+            await asyncio.sleep(CLEAN_EVERY_S)

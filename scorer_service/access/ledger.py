@@ -13,6 +13,7 @@ from scorer_service.errors import Reason, ScorerError
 
 # Longer than any proxy goes on retrying.
 SETTLED_KEPT_S = 3600
+SWEPT_ROWS = 500
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,11 @@ def reserved_tokens(connection: sa.Connection, key_id: int) -> int:
     return int(connection.scalar(sa.select(sa.func.sum(charges.c.tokens)).where(*live)) or 0)
 
 
-def forget_expired(connection: sa.Connection) -> None:
-    connection.execute(charges.delete().where(charges.c.expires_at < time.time()))
+def forget_expired(connection: sa.Connection) -> int:
+    """One step of the sweep. Returns how many it deleted."""
+    expired = sa.select(charges.c.call_id).where(charges.c.expires_at < time.time())
+    ids = connection.scalars(expired.limit(SWEPT_ROWS).with_for_update(skip_locked=True)).all()
+    return connection.execute(charges.delete().where(charges.c.call_id.in_(ids))).rowcount
 
 
 def _claim(

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from scorer_service.access.ledger import Charge
+from scorer_service.access.ledger import SWEPT_ROWS, Charge
 from scorer_service.access.schema import keys, recordings
 from scorer_service.v1 import scorer_pb2 as pb
 
 KEPT_S = 30 * 24 * 3600
+# SQLite overwrites what it deletes, so a step takes as long as its rows are large.
+SWEPT_BYTES = 4 * 2**20
 
 
 class Recording(NamedTuple):
@@ -57,5 +59,19 @@ def find(
         yield Recording(row.request_id, row.name, row.created_at, *messages)
 
 
-def forget_expired(connection: sa.Connection) -> None:
-    connection.execute(recordings.delete().where(recordings.c.created_at < time.time() - KEPT_S))
+def forget_expired(connection: sa.Connection) -> int:
+    """One step of the sweep. Returns how many it deleted."""
+    size = sa.func.length(recordings.c.request) + sa.func.length(recordings.c.response)
+    expired = (
+        sa.select(recordings.c.call_id, size)
+        .where(recordings.c.created_at < time.time() - KEPT_S)
+        .order_by(recordings.c.created_at)
+        .limit(SWEPT_ROWS)
+        .with_for_update(skip_locked=True)  # Replicas sweep side by side.
+    )
+    ids, total = [], 0
+    for call_id, row_bytes in connection.execute(expired).all():
+        ids.append(call_id)
+        if (total := total + row_bytes) >= SWEPT_BYTES:
+            break
+    return connection.execute(recordings.delete().where(recordings.c.call_id.in_(ids))).rowcount

@@ -71,8 +71,6 @@ class Store:
         self, work: Callable[[sa.Connection], T], key_id: int | None = None, *, writes: bool = True
     ) -> T:
         """A transaction on a thread. It rolls back if the caller has left before it commits."""
-        # A key whose row is locked holds up only its own thread. SQLite takes one writer in all.
-        thread = self._threads[None if self._file else key_id]
         abandoned = threading.Event()
 
         def transact() -> T:
@@ -86,19 +84,38 @@ class Store:
                 return result
 
         try:
-            async with asyncio.timeout(TIMEOUT_S):
-                return await asyncio.get_running_loop().run_in_executor(thread, transact)
-        except (TimeoutError, sa.exc.SQLAlchemyError) as error:
-            logger.error("the store %s failed with %s", self._name, type(error).__name__)
-            problem = "the store of keys and credit cannot be reached"
-            raise ScorerError(Reason.UNAVAILABLE, problem, retry_after_s=1) from None
+            return await self._on_thread(transact, key_id)
         finally:
             abandoned.set()
+
+    async def empty_log(self) -> None:
+        """SQLite's write-ahead log keeps deleted text. While it is being read, this is skipped."""
+
+        def checkpoint() -> None:
+            with self._engine.connect() as connection:
+                connection.detach()  # The pool must not hand out one that does not wait.
+                # Waiting for a long reader, such as an export, would hold up every writer.
+                connection.exec_driver_sql("PRAGMA busy_timeout = 100").close()
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+
+        if self._file:
+            await self._on_thread(checkpoint)
 
     def close(self) -> None:
         for thread in self._threads.values():
             thread.shutdown(wait=False, cancel_futures=True)
         self._engine.dispose()
+
+    async def _on_thread(self, work: Callable[[], T], key_id: int | None = None) -> T:
+        # A key whose row is locked holds up only its own thread. SQLite takes one writer in all.
+        thread = self._threads[None if self._file else key_id]
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                return await asyncio.get_running_loop().run_in_executor(thread, work)
+        except (TimeoutError, sa.exc.SQLAlchemyError) as error:
+            logger.error("the store %s failed with %s", self._name, type(error).__name__)
+            problem = "the store of keys and credit cannot be reached"
+            raise ScorerError(Reason.UNAVAILABLE, problem, retry_after_s=1) from None
 
     @contextlib.contextmanager
     def _transaction(self, writes: bool) -> Iterator[sa.Connection]:

@@ -17,6 +17,7 @@ class Call:
     trace: Trace
     # The same for all of our proxy's attempts; else unique. No caller can choose it.
     id: str
+    stamp_rejected: bool  # It was stamped, but not with our secret.
     key_name: str = ""
     questions: int = 0
     input_tokens: int = 0
@@ -29,7 +30,7 @@ def read_call(method: str, metadata: Iterable[tuple[str, str]], proxy_secret: st
     authorization, request_id = named.get("authorization", ""), named.get("x-request-id", "")
     if not re.fullmatch(r"[A-Za-z0-9._:-]{1,128}", request_id):
         request_id = uuid.uuid4().hex
-    stamps = (value for name, value in pairs if name == "x-scorer-call")
+    stamps = [value for name, value in pairs if name == "x-scorer-call"]
     stamp = _first_genuine(stamps, proxy_secret) if proxy_secret else None
     call_id = hashlib.sha256(f"{stamp} {authorization}".encode()) if stamp else None
     return Call(
@@ -37,6 +38,7 @@ def read_call(method: str, metadata: Iterable[tuple[str, str]], proxy_secret: st
         authorization,
         Trace(request_id),
         call_id.hexdigest() if call_id else uuid.uuid4().hex,
+        stamp_rejected=bool(stamps) and not stamp,
     )
 
 

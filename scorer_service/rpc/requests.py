@@ -1,11 +1,13 @@
 """Checks an EvaluateRequest. Every caller passes through here, whatever its transport."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Sized
 
 import jiter
 
+from scorer_parsing.nesting import has_container, levels
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.judging import questions as limits
 from scorer_service.judging.questions import Kind, Option, Question, Request
@@ -66,11 +68,16 @@ def read_question(message: pb.Question, field: str) -> Question:
 
 def _options(choice: pb.Choice, field: str) -> tuple[Option, ...]:
     _check_count(choice.options, field, "options", limits.MAX_OPTIONS)
-    _check_unique((option.name for option in choice.options), field + "[{}].name")
-    return tuple(
-        Option(option.name, _text(option.description, f"{field}[{index}].description"))
-        for index, option in enumerate(choice.options)
-    )
+    options = list(choice.options)  # Each pass over a message makes its objects anew.
+    names = [option.name for option in options]
+    _check_unique(names, field + "[{}].name")
+    descriptions = [
+        _text(option.description, f"{field}[{index}].description")
+        if option.HasField("description")
+        else ""
+        for index, option in enumerate(options)
+    ]
+    return tuple(map(Option, names, descriptions))
 
 
 def _levels(score: pb.Score, field: str) -> tuple[Option, ...]:
@@ -95,25 +102,19 @@ def _text(content: pb.Content, field: str) -> str:
         value = jiter.from_json(
             content.json.encode(), allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="none"
         )
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text = _ENCODER.encode(value)
     except ValueError as error:
         too_deep = "recursion limit" in str(error)
         raise _invalid(field, _TOO_DEEP if too_deep else f"is not valid JSON: {error}") from None
     if not isinstance(value, dict | list):
         raise _invalid(field, "json must be an object or an array; send anything else as text")
-    if _depth(value) > limits.MAX_JSON_DEPTH:
+    if any(map(has_container, itertools.islice(levels(value), limits.MAX_JSON_DEPTH, None))):
         raise _invalid(field, _TOO_DEEP)
     return text
 
 
 _TOO_DEEP = f"is nested too deeply; the limit is {limits.MAX_JSON_DEPTH} levels"
-
-
-def _depth(value: object) -> int:
-    children = value.values() if isinstance(value, dict) else value
-    if isinstance(children, str) or not isinstance(children, Iterable):
-        return 0
-    return 1 + max(map(_depth, children), default=0)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)
 
 
 def _check_count(items: Sized, field: str, noun: str, most: int) -> None:

@@ -21,6 +21,7 @@ from scorer_service.rpc.telemetry import Telemetry
 from scorer_service.served_model import ServedModel
 from scorer_service.settings import Settings
 
+UNLIMITED = 2**31 - 1
 OPTIONS = [
     # Otherwise a second server would silently share the port.
     ("grpc.so_reuseport", 0),
@@ -29,6 +30,11 @@ OPTIONS = [
     # Envoy pings to find a replica that has frozen. By default gRPC would hang up on it.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # gRPC cancels calls that wait for our handler: from 1,000 of them, or after 30 seconds. Each
+    # must reach it, so that a caller who is turned away learns why, and when to come back.
+    ("grpc.server.max_pending_requests", UNLIMITED),
+    ("grpc.server.max_pending_requests_hard_limit", UNLIMITED),
+    ("grpc.server_max_unrequested_time_in_server", UNLIMITED),
 ]
 # After draining, for the last responses to leave.
 GRACE_S = 5

@@ -4,9 +4,9 @@ import asyncio
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from scorer_parsing.turns import Turns
 from scorer_service.access.gate import Gate
 from scorer_service.access.keys import Key, digest_of
 from scorer_service.access.ledger import Charge
@@ -26,7 +26,7 @@ from scorer_service.v1 import scorer_pb2 as pb
 
 # What even the smallest request occupies while it waits.
 REQUEST_OVERHEAD_BYTES = 4096
-# Larger requests are tokenised one at a time, so they never take all threads from small ones.
+# Larger requests are read and tokenised on a thread of their own, so small ones pass them.
 SMALL_REQUEST_BYTES = 2**15
 # With no answer for this long, a caller who gives up may have met an engine that hangs.
 SILENCE_S = 10
@@ -45,7 +45,7 @@ class Servicer:
         self._timeout_s = settings.timeout_s
         self.queued_bytes = Allowance(settings.queue_bytes, "bytes")
         self.queued_tokens = Allowance(settings.queue_tokens or model.queue_tokens, "tokens")
-        self._large_requests = ThreadPoolExecutor(1, "planner")
+        self._small, self._large = Turns(), Turns()
         self._answered_at = time.monotonic()
 
     async def evaluate(self, receive: Receive, call: Call) -> pb.EvaluateResponse:
@@ -89,9 +89,9 @@ class Servicer:
     async def _answer(
         self, request: pb.EvaluateRequest, key: Key, call: Call
     ) -> pb.EvaluateResponse:
-        plan = await asyncio.get_running_loop().run_in_executor(
-            self._large_requests if request.ByteSize() > SMALL_REQUEST_BYTES else None,
-            lambda: self._model.evaluator.plan(read_request(request), read_readout(request)),
+        turns = self._large if request.ByteSize() > SMALL_REQUEST_BYTES else self._small
+        plan = await turns.run(
+            key.id, lambda: self._model.evaluator.plan(read_request(request), read_readout(request))
         )
         call.input_tokens = plan.input_tokens
         charge = Charge(call.id, uuid.uuid4().hex, key.id, call.trace.request_id, plan.input_tokens)

@@ -3,6 +3,8 @@
 import datetime
 import json
 import logging
+import math
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -10,9 +12,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from scorer_service.rpc.call import Call
 
+logger = logging.getLogger(__name__)
 request_log = logging.getLogger("scorer_requests")
 
 LOW_LABEL_MASS = 0.5
+WARN_EVERY_S = 60
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 140)
 SIZES = tuple(2**power for power in range(15))
 
@@ -35,6 +39,8 @@ class Telemetry:
         self._hits = counter("cache_hits", "Requests whose state or fitted question was cached.")
         self._answers = counter("answers", "Questions answered.")
         self._low_mass = counter("low_label_mass", f"Answers with mass under {LOW_LABEL_MASS}.")
+        self._rejected_stamps = counter("rejected_stamps", "Calls stamped with another secret.")
+        self._warned_at = -math.inf
 
     def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(name, meaning, namespace="scorer", registry=self._registry).set_function(read)
@@ -43,6 +49,8 @@ class Telemetry:
         self._requests.labels(call.method, status).inc()
         if call.method != "Evaluate":
             return
+        if call.stamp_rejected:
+            self._report_rejected_stamp()
         trace = call.trace
         self._computed.inc(trace.computed_tokens)
         self._cached.inc(trace.cached_tokens)
@@ -71,3 +79,12 @@ class Telemetry:
             "total_ms": round(seconds * 1000, 1),
         }
         request_log.info(json.dumps(line))
+
+    def _report_rejected_stamp(self) -> None:
+        self._rejected_stamps.inc()
+        if time.monotonic() - self._warned_at > WARN_EVERY_S:
+            self._warned_at = time.monotonic()
+            logger.warning(
+                "rejected a call's x-scorer-call stamp: SCORER_PROXY_SECRET is not set here, or "
+                "is not the proxy's. A call that the proxy retries can be charged twice"
+            )

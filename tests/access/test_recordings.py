@@ -1,8 +1,14 @@
+import asyncio
+import contextlib
 import json
+import sqlite3
+import subprocess
+import time
 
 import pytest
+import sqlalchemy as sa
 
-from scorer_service.access import recordings, schema
+from scorer_service.access import gate, recordings, schema
 from scorer_service.cli.labelled import read_labelled
 from scorer_service.tables.table import ReadOptions
 from tests.bodies import TICKET, rpc
@@ -57,3 +63,60 @@ def test_recordings_are_deleted_after_30_days(operator, store, start, by):
     else:
         operator.run("keys", "list")
     eventually(lambda: [recording.request_id for recording in stored(store)] == ["young"])
+
+
+def add_expired(store, table, count, text=b"zebra"):
+    row = {"key_id": 1, "request_id": "old"}
+    if table is schema.recordings:
+        row |= {"created_at": time.time() - 31 * 86400, "request": text, "response": b""}
+    else:
+        row |= {"attempt_id": "", "tokens": 1, "settled": True, "expires_at": 0}
+    with store.for_command() as connection:
+        connection.execute(table.insert(), [row | {"call_id": str(n)} for n in range(count)])
+
+
+def count_rows(connection, table):
+    return connection.scalar(sa.select(sa.func.count()).select_from(table))
+
+
+@pytest.mark.parametrize(
+    ("table", "count", "size", "most"),
+    [
+        (schema.recordings, 1200, 10, 500),
+        (schema.recordings, 6, 2 * 2**20, 2),
+        (schema.charges, 1200, 0, 500),
+    ],
+    ids=["many", "large", "charges"],
+)
+def test_other_work_passes_between_the_steps_of_a_sweep(operator, store, table, count, size, most):
+    operator.add()
+    add_expired(store, table, count, bytes(size))
+
+    async def watch():
+        left = [count]
+        async with asyncio.timeout(20), gate.Gate(None, store).running():
+            while left[-1]:
+                left.append(await store.run(lambda connection: count_rows(connection, table)))
+        return left
+
+    assert sorted(set(asyncio.run(watch())), reverse=True) == [*range(count, 0, -most), 0]
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+def test_deleted_text_leaves_every_file_once_a_reader_has_finished(
+    operator, store, store_settings, start, monkeypatch
+):
+    def on_disk():
+        # Not read here: closing a file would drop the locks that this process holds on it.
+        return subprocess.run(["grep", "-rq", "zebra", folder]).returncode == 0
+
+    monkeypatch.setattr(gate, "CLEAN_EVERY_S", 0.1)
+    folder, key = store_settings["data_dir"], operator.add("--credit", 10**6)
+    add_expired(store, schema.recordings, 10, b"zebra" * 2000)
+    with contextlib.closing(sqlite3.connect(folder / "store.sqlite")) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM recordings").fetchone()
+        service = start(store)
+        assert all(service.evaluate(rpc(), key).answers for _ in range(5))
+        assert on_disk()
+    eventually(lambda: not on_disk())

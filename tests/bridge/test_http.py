@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from rest_bridge.app import FORMATS
-from rest_bridge.body import zstd
+from rest_bridge.compression import zstd
 from scorer_service.errors import Reason, ScorerError
 from tests.bodies import decisions, system_one
 from tests.servers import AUTH, KEY, MODEL, bridge_to, eventually, in_background
@@ -41,6 +41,8 @@ def with_state(path, text):
         ("gzip", gzip.compress),
         ("zstd", zstd.compress),
         ("deflate", zlib.compress),
+        ("gzip", lambda data: b"".join(gzip.compress(bytes([byte])) for byte in data)),
+        ("zstd", lambda data: zstd.compress(b"") * 1023 + zstd.compress(data.ljust(LIMIT))),
         ("identity", lambda data: b"\xef\xbb\xbf" + data),
         ("identity", lambda data: data.ljust(LIMIT)),
     ],
@@ -58,6 +60,7 @@ def test_bodies_that_are_read(scripted, path, encoding, encode):
         (b'{"a": 1, "a": 2}', 'duplicate key \\"a\\"'),
         (b"[NaN]", "not valid JSON"),
         (b"[1e999]", "too large"),
+        (b'[[], {"a": -1e999}]', "too large"),
         (b"[" + b"9" * 5000 + b"]", "out of range"),
         (b'"\\ud800"', "not valid JSON"),
         (b'"caf\xe9"', "not UTF-8"),
@@ -70,6 +73,18 @@ def test_bad_json_names_the_cause(scripted, path, state, words):
     response = scripted.http.post(path, content=with_state(path, state))
     assert response.status_code == INVALID[path]
     assert words in response.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "encode"),
+    [("gzip", gzip.compress), ("zstd", zstd.compress), ("deflate", zlib.compress)],
+)
+def test_a_body_of_countless_frames_or_half_a_frame_is_refused(scripted, path, encoding, encode):
+    whole, headers = encode(encoded(path)), {"Content-Encoding": encoding}
+    for content, words in ((encode(b"") * 100_000 + whole, "1024"), (whole[:-2], "not complete")):
+        response = scripted.http.post(path, content=content, headers=headers)
+        assert response.status_code == INVALID[path]
+        assert words in response.text
 
 
 def test_64_levels_are_allowed(scripted, path):

@@ -1,5 +1,8 @@
+import contextlib
 import csv
+import dataclasses
 import datetime
+import hashlib
 import json
 import math
 import signal
@@ -14,7 +17,8 @@ from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import ReadOptions
 from tests.bodies import TICKET
 from tests.processes import invoke, started
-from tests.servers import KEY, MODEL, eventually
+from tests.servers import KEY, MODEL, ScriptedEngine, altered, eventually, running
+from tests.tables.workbooks import save
 
 QUESTIONS = {"late": {"type": "noul", "instructions": "Is it late?"}}
 CLEAN = "id,Text\n00123,The bus is late\n-5,café\n"
@@ -217,6 +221,108 @@ def test_it_resumes_without_rescoring(batch, start, tmp_path, tokenizer, stop):
     assert len(service.engine.prompts) == 60
     assert not set(answered) & set(service.engine.prompts)
     assert [row[0] for row in rows_of(tmp_path / "out.csv")] == content.split()
+
+
+@contextlib.contextmanager
+def serving_weights(model, digest):
+    engine = ScriptedEngine()
+    with running(
+        dataclasses.replace(altered(model, engine=engine), engine_digest=digest)
+    ) as served:
+        yield served.target, engine
+
+
+def test_it_does_not_resume_on_other_weights_of_the_same_name(batch, model, tmp_path):
+    content = f"text\nshort\n{'word ' * 400}\n"
+    with serving_weights(model, "a") as (first, engine), serving_weights(model, "b") as (other, _):
+        engine.scores = lambda prompt: [math.nan if len(prompt.token_ids) > 400 else -1, -2]
+        batch(content, target=first)
+        (tmp_path / "out.csv").unlink()
+        for options in [], ["--keep-unverified"]:
+            assert "weights or settings that differ" in batch(None, *options, target=other).stderr
+        engine.reset()
+        assert "2 labelled" in batch(None, target=first).stdout
+        assert len(engine.prompts) == 1
+
+
+def save_progress_without_a_fingerprint(path, states, model_id):
+    """The first release's layout, with line 2 answered."""
+    digest = hashlib.sha256("".join(map(json.dumps, states)).encode()).hexdigest()
+    job = {
+        "texts (the rows, or --column)": digest,
+        "questions": json.dumps(QUESTIONS),
+        "model settings": json.dumps([[model_id, "plain", 1, []]]),
+    }
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.executescript("""
+            PRAGMA application_id = 0x53434231;
+            PRAGMA journal_mode = WAL;
+            CREATE TABLE job (what TEXT PRIMARY KEY, identity TEXT);
+            CREATE TABLE results (line INTEGER PRIMARY KEY, cells TEXT, final INT);
+            INSERT INTO results VALUES (2, '{"late_answer": "no", "late_confidence": 0.1}', 1);
+        """)
+        database.executemany("INSERT INTO job VALUES (?, ?)", job.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "states", "answers"),
+    [
+        ("in.csv", [[2, "a"], [4, "b"]], ["no", "", "yes"]),
+        (
+            "in.xlsx",
+            [[2, {"n": "1.0", "text": "a"}], [3, {"n": "15%", "text": "b"}]],
+            ["no", "yes"],
+        ),
+    ],
+)
+def test_answers_saved_without_a_fingerprint_are_kept(
+    batch, tmp_path, scripted, model, name, states, answers
+):
+    (tmp_path / "in.csv").write_text("text\na\n\nb\n")
+    rows = [["n", "text"], [1, "a"], [0.15, "b"]]
+    save(tmp_path / "in.xlsx", rows, [("<v>1</v>", "<v>1.0</v>")], formats=[("A3", "0%")])
+    save_progress_without_a_fingerprint(tmp_path / "out.csv.progress", states, model.id)
+    refused = batch(None, name=name)
+    assert (refused.exit_code, "Pass --keep-unverified" in refused.stderr) == (1, True)
+    assert "cannot be verified" in batch(None, "--keep-unverified", name=name).stdout
+    assert [row[-3] for row in rows_of(tmp_path / "out.csv")[1:]] == answers
+    assert len(scripted.engine.prompts) == 1
+
+
+def test_answers_known_to_be_another_models_are_not_mixed_in(batch, tmp_path):
+    save_progress_without_a_fingerprint(tmp_path / "out.csv.progress", [[2, "a"], [3, "b"]], "x")
+    assert "another model, x" in batch("text\na\nb\n", "--keep-unverified").stderr
+    assert (tmp_path / "out.csv.progress").exists()
+
+
+def test_with_no_header_every_line_is_a_row(batch, tmp_path):
+    assert "--no-header" in batch("Late, again\n\nBroken\n", name="in.txt").stderr
+    result = batch(None, "--no-header", "--column", 1, name="in.txt")
+    assert "2 labelled, 1 with an error" in result.stdout
+    assert [row[0] for row in rows_of(tmp_path / "out.csv")[1:]] == ["Late, again", "", "Broken"]
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.xlsx", "out.jsonl"])
+def test_a_bad_value_costs_only_its_row(batch, out):
+    lines = [
+        '{"text": "a", "sum": NaN, "most": -Infinity}',
+        '{"text": "b", "note": {"cut": ["\\ud83d"]}, "most": 1e999}',
+        '{"text": NaN, "sum": 1}',
+        '{"text": "cut \\ud83d"}',
+        '{"text": "c", "text": "d"}',
+        '{"text": [{"a": 1, "a": 2}]}',
+        '{"text": {"a": 1e999}}',
+        '{"text": %s}' % ("[" * 300 + "]" * 300),
+    ]
+    result = batch("\n".join(lines), "--column", "text", name="in.jsonl", out=out)
+    assert "2 labelled, 6 with an error" in result.stdout, result.output
+
+
+def test_a_text_that_looks_like_a_workbooks_escape_stays_as_typed(batch, tmp_path):
+    texts = ["file_x0041_name", "_x0041_x0042_", "_x0041\x01", "_x005F_"]
+    batch("\n".join(["text", *texts]), out="out.xlsx")
+    rows = open_table(tmp_path / "out.xlsx", ReadOptions(), ["text"]).rows()
+    assert [row.cells["text"] for row in rows] == texts
 
 
 def test_memory_does_not_grow_with_the_rows(batch, tmp_path):

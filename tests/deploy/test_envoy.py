@@ -100,6 +100,16 @@ def test_both_protocols_reach_both_replicas_and_keep_their_ids(proxy, replicas):
     assert calls_to(replicas)[0] > 0
 
 
+def test_a_call_goes_to_the_replica_with_the_fewest(proxy, replicas):
+    for replica in replicas:
+        replica.engine.open.clear()
+    calls = []
+    for count in range(1, 61):
+        calls.append(proxy.stub.Evaluate.future(rpc(), metadata=AUTH))
+        eventually(lambda count=count: sum(calls_to(replicas)) == count)
+        assert calls_to(replicas) == [count // 2, count - count // 2]
+
+
 def test_affinity_keeps_a_caller_on_one_replica(proxy, replicas):
     for _ in range(10):
         proxy.http.post(PATH, json=system_one(), headers={"X-Scorer-Affinity": "document-7"})
@@ -193,10 +203,11 @@ def test_a_call_that_fails_after_settling_is_charged_once(
     with proxied(tmp_path, [replica.target.split(":")[1] for replica in replicas]) as proxy:
         eventually(lambda: proxy.healthy_replicas() == 2)
         same = bearer(key) | {"x-request-id": "same", "x-scorer-call": "guess:same"}
-        for _ in range(2):
-            cost = proxy.stub.Evaluate(rpc(), metadata=tuple(same.items())).usage.input_tokens
-            assert proxy.http.post(PATH, json=system_one(), headers=same).status_code == 200
-    assert calls_to(replicas) == [4, 4]
+        # With affinity, the first retry is sure to go to the other replica.
+        for headers in (same, same | {"x-scorer-affinity": "7"}):
+            cost = proxy.stub.Evaluate(rpc(), metadata=tuple(headers.items())).usage.input_tokens
+            assert proxy.http.post(PATH, json=system_one(), headers=headers).status_code == 200
+    assert calls_to(replicas) in ([4, 4], [3, 5], [2, 6])
     assert int(invoke(tmp_path, "keys", "credit", "t", **store_settings).stdout) == 10**6 - 4 * cost
 
 

@@ -1,10 +1,13 @@
+import asyncio
 import contextlib
 import gc
+import gzip
 import json
 import logging
 import math
 import queue
 import socket
+import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -14,14 +17,18 @@ import grpc
 import httpx
 import numpy as np
 import pytest
+from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_status import rpc_status
 
 from rest_bridge import body as body_module
+from scorer_parsing.collector import without_collecting
+from scorer_parsing.turns import Turns
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.evaluator import Evaluator
-from scorer_service.rpc import readiness, servicer
+from scorer_service.rpc import handlers, readiness, servicer
 from tests.bodies import TICKET, decisions, rpc, system_one
-from tests.processes import started
+from tests.processes import invoke, started
 from tests.servers import AUTH, KEY, bearer, eventually, failure, reason_and_field
 
 PATH = "/v1/systemone"
@@ -59,6 +66,98 @@ def test_at_ten_times_capacity_the_excess_is_refused_and_the_rest_finishes(start
     service.engine.open.set()
     assert sum(call.exception() is None for call in calls) == 10
     assert service.metric("scorer_tokens_queued") == 0
+
+
+def test_each_of_5000_calls_is_served_or_told_when_to_retry(start, monkeypatch):
+    service, read_call, sent = start(queue_bytes=105_000), handlers.read_call, threading.Event()
+
+    def once_all_are_sent(*arguments):
+        """Stalls the event loop, so that the calls pile up inside gRPC."""
+        sent.wait(30)
+        return read_call(*arguments)
+
+    monkeypatch.setattr(handlers, "read_call", once_all_are_sent)
+    calls = flood(service, 5000, rpc())
+    time.sleep(0.5)
+    sent.set()
+    errors = [error for call in calls if (error := call.exception())]
+    assert 0 < len(errors) < len(calls)
+    assert {error.code() for error in errors} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+    for error in errors:
+        assert reason_and_field(error)[0] == "OVERLOADED"
+        assert rpc_status.from_call(error).details[-1].Is(error_details_pb2.RetryInfo.DESCRIPTOR)
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("transport", ["json", "grpc"])
+def test_one_keys_costly_requests_do_not_queue_ahead_of_anothers(
+    tmp_path, store, store_settings, start, transport
+):
+    poor = invoke(tmp_path, "keys", "add", "poor", "--credit", 0, **store_settings).stdout.strip()
+    service, lists = start(store), "[" + ",".join(["[" * 60 + "]" * 60] * 8000) + "]"
+    body = gzip.compress(json.dumps(system_one(state="?")).replace('"?"', lists).encode())
+
+    def send_costly():
+        if transport == "grpc":
+            return reason_and_field(failure(service.evaluate, rpc(state={"json": lists}), poor))[0]
+        headers = bearer(poor) | {"Content-Encoding": "gzip"}
+        return service.http.post(PATH, content=body, headers=headers).json()["detail"][0]["type"]
+
+    with ThreadPoolExecutor(8) as pool:
+        costly = [pool.submit(send_costly) for _ in range(8)]
+        eventually(lambda: any(call.done() for call in costly))
+        large = system_one(state=" internationally" * 2500)
+        assert service.http.post(PATH, json=large).status_code == 200
+        assert sum(call.done() for call in costly) <= 4
+    assert {call.result() for call in costly} <= {"TOO_MANY_TOKENS", "max_tokens_exceeded"}
+
+
+def test_a_key_rests_after_a_costly_job_even_if_its_caller_left():
+    order, begun = [], threading.Event()
+
+    def costly():
+        begun.set()
+        until = time.thread_time() + 0.2
+        while time.thread_time() < until:
+            pass
+        order.append("costly")
+
+    async def take_turns():
+        turns = Turns()
+        left = asyncio.create_task(turns.run("a", costly))
+        await asyncio.to_thread(begun.wait)
+        left.cancel()
+        again = asyncio.create_task(turns.run("a", lambda: order.append("again")))
+        for _ in range(3):
+            await turns.run("b", lambda: order.append("other"))
+        await again
+
+    asyncio.run(take_turns())
+    assert order == ["costly", "other", "other", "other", "again"]
+
+
+def test_the_collector_resumes_when_the_last_job_ends_however_it_ends():
+    def outer():
+        without_collecting(list)
+        raise ValueError(gc.isenabled())
+
+    with pytest.raises(ValueError, match="False"):
+        without_collecting(outer)
+    eventually(gc.isenabled)
+
+
+@pytest.mark.parametrize("secret", ["the-secret-of-the-scorer", None])
+def test_rejected_stamps_are_counted_and_logged_once(start, caplog, secret):
+    service, wrong = start(proxy_secret=secret), ("x-scorer-call", "the-secret-of-the-proxy:zebra")
+    service.evaluate(rpc())
+    if secret:  # A caller's own stamp beside the proxy's does no harm.
+        service.evaluate(rpc(), metadata=[wrong, ("x-scorer-call", f"{secret}:1")])
+    assert "SCORER_PROXY_SECRET" not in caplog.text
+    service.evaluate(rpc(), metadata=[wrong])
+    service.http.post(PATH, json=system_one(), headers=[wrong])
+    assert service.metric("scorer_rejected_stamps_total") == 2
+    assert caplog.text.count("SCORER_PROXY_SECRET") == 1
+    assert not any(word in caplog.text for word in ("the-secret", "zebra"))
 
 
 def test_requests_larger_than_the_queue_run_and_leave_room_for_short_ones(start):

@@ -132,3 +132,57 @@ def test_a_workbooks_cells_read_as_they_were_typed(tmp_path):
             cut.writestr(name, whole.read(name)[: -150 if "sheet1" in name else None])
     with pytest.raises(SetupError, match="damaged"):
         read(tmp_path / "cut.xlsx")
+
+
+def cells_of(path, content, known=(), **options):
+    path.write_text(content)
+    table = open_table(path, ReadOptions(**options), known)
+    return [list(row.cells.values()) for row in table.rows()]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "first"),
+    [
+        ("a.txt", "Late, again\nBroken, too\n", ["Late, again"]),
+        ("a.csv", "Late\nBroken, too\n", ["Late"]),
+        ("a.csv", "1,Late\n2,Broken\n", ["1", "Late"]),
+        ("a.csv", "T-1;Late\nT-22;Broken\n", ["T-1", "Late"]),
+        ("a.csv", "The bus is late,bus\nMy door is broken,home\n", ["The bus is late", "bus"]),
+        ("a.tsv", "Late\tbad\nBroken\tbad\n", ["Late", "bad"]),
+        ("a.csv", "al@example.com,Late\nbo@example.com,Broken\n", ["al@example.com", "Late"]),
+    ],
+)
+def test_a_file_with_no_header_never_loses_its_first_row(tmp_path, name, content, first):
+    with pytest.raises(SetupError, match=r"--no-header|--delimiter"):
+        cells_of(tmp_path / name, content)
+    rows = cells_of(tmp_path / name, content, no_header=True)
+    assert (len(rows), rows[0]) == (2, first)
+
+
+def test_a_label_is_not_taken_for_the_title_of_its_column(tmp_path):
+    with pytest.raises(SetupError, match="--no-header"):
+        cells_of(tmp_path / "a.csv", "Win,spam\nHi,ham\nBuy,spam\n", ["spam"])
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "rows"),
+    [
+        ("sep=;\nid;text\n1;a, b\n", {}, [["1", "a, b"]]),
+        ('"sep=^"\r\nid^text\r\n1^a\r\n', {}, [["1", "a"]]),
+        ('id, text\n1, "a, b"\n2, "c\nd"\n', {}, [["1", "a, b"], ["2", "c\nd"]]),
+        ('id,text\n1,a\n2, "b"\n', {}, [["1", "a"], ["2", "b"]]),
+        ('id,text\n1, a\n2, "b" is it\n', {}, [["1", " a"], ["2", ' "b" is it']]),
+        ("id,text,x,x\n1,a,b,c\n", {}, [["1", "a", "b", "c"]]),
+        ('id,text\nId,Why?\n"{""a"":1}",b\n1,a\n', {"skip_rows": 2}, [["1", "a"]]),
+        ("id,What went wrong today?\n1,The bus was late\n", {}, [["1", "The bus was late"]]),
+        ('text\na\n\n \nb\n""\n\n\n', {}, [["a"], [None], [None], ["b"], [None]]),
+    ],
+)
+def test_exports_of_other_programs(tmp_path, content, options, rows):
+    assert cells_of(tmp_path / "a.csv", content, **options) == rows
+
+
+def test_excels_unicode_text_gets_the_right_hint_first(tmp_path):
+    (tmp_path / "a.txt").write_text(CLEAN.replace(",", "\t"), "utf-16")
+    with pytest.raises(SetupError, match=r"utf-16.*cp1252"):
+        read(tmp_path / "a.txt")
