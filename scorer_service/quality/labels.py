@@ -62,10 +62,17 @@ def read_labels(labels: Sequence[Label], first_level: int | None) -> tuple[list[
             indices[place] = _read_name(label)
     notes = []
     for (name, numberings), places in scales.items():
-        numbering, levels = _read_numbers([labels[place] for place in places], numberings)
+        numbers = [labels[place] for place in places]
+        # The format of `expected` defines a JSON number as an index, so that reading comes first.
+        are_indices = not any(label.in_table or isinstance(label.value, str) for label in numbers)
+        if are_indices and numberings.numberings == (_Numbering.FROM_0, _Numbering.FROM_1):
+            numberings = numberings._replace(ranked=True)
+        numbering, levels = _read_numbers(numbers, numberings)
         indices.update(zip(places, levels, strict=True))
         if first_level is None and numbering is _Numbering.FROM_1:
             notes.append(f"{name}: the labels count from 1, as they reach the number of levels.")
+        if first_level is None and numbering is _Numbering.FROM_0 and 0 not in levels:
+            notes.append(f"{name}: the labels are counted from 0; --first-level 1 counts from 1.")
     return [indices[place] for place in range(len(labels))], notes
 
 

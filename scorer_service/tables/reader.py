@@ -77,7 +77,7 @@ def open_table(path: Path, options: ReadOptions, known: Sequence[str] = ()) -> T
     if not options.header_line and not options.no_header:
         _refuse_doubtful_header(path, layout, layouts)
         if not wanted or repeats_a_title(layout.header, layout.below, wanted):
-            _refuse_missing_header(path, layout)
+            _refuse_missing_header(path, layout, options)
     titles = _titles(layout.header)
     rows = partial(_headed_rows, path, layout, list(titles), options.skip_rows)
     delimiter = layout.delimiter if len(titles) > 1 or len(readings) == 1 else None
@@ -136,7 +136,7 @@ def _refuse_doubtful_header(path: Path, layout: _Layout, layouts: list[_Layout])
             )
 
 
-def _refuse_missing_header(path: Path, layout: _Layout) -> None:
+def _refuse_missing_header(path: Path, layout: _Layout, options: ReadOptions) -> None:
     """Nothing else would show that the first text was taken for a title."""
     header = layout.header
     if len(header.cells) == 1:
@@ -146,7 +146,11 @@ def _refuse_missing_header(path: Path, layout: _Layout) -> None:
             f"{path} has one column, and line {header.line} could be its header or a text. "
             "Pass --column with the header's name, or --no-header"
         )
-    if looks_like_a_row(header, layout.below):
+    below = layout.below[options.skip_rows :]
+    # In a list of texts, a comma in the first would make it a header of two columns.
+    unsplit = 2 * sum(record.width == 1 for record in below) > len(below)
+    prose = path.suffix.lower() == ".txt" and layout.delimiter == "," and not options.delimiter
+    if unsplit or prose or looks_like_a_row(header, below):
         raise SetupError(
             f"{path}: line {header.line} looks like a row, not a header. Pass --no-header; or, "
             f"if it is the header, --header-line {header.line}"

@@ -64,12 +64,18 @@ def test_labels_as_people_and_programs_write_them(read, form, question, values, 
     assert read(form, question, values) == labels
 
 
-@every_form
-@pytest.mark.parametrize("values", [[1, 2, 3, 4], ["1.0", "calm", "furious", "4.0"]])
+@pytest.mark.parametrize(
+    ("form", "values"),
+    [("csv", [1, 2, 3, 4]), ("flat", [1, 2, 3, 4]), ("requests", ["1.0", "calm", "furious", "4"])],
+)
 def test_a_scale_that_may_count_from_0_or_1_needs_to_be_told(read, form, values):
     with pytest.raises(SetupError, match=r"'annoyed' counted from 0 but 'calm'.*--first-level"):
         read(form, MOOD, values)
     assert [read(form, MOOD, values, first)[::3] for first in (0, 1)] == [[1, 4], [0, 3]]
+
+
+def test_a_json_number_in_expected_is_an_index(read):
+    assert read("requests", MOOD, [1, 4]) == [1, 4]
 
 
 def test_a_json_number_may_be_an_index_or_a_numbered_levels_text(read):
