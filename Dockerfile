@@ -1,17 +1,17 @@
 FROM python:3.11-slim-bookworm
 
-# gcc builds the engine's CPU kernels at start-up.
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/* \
+# "cuda" adds flash-linear-attention, and the C compiler that Triton needs for it.
+ARG EXTRA=""
+RUN if [ -n "$EXTRA" ]; then apt-get update \
+        && apt-get install -y --no-install-recommends gcc libc6-dev \
+        && rm -rf /var/lib/apt/lists/*; fi \
     && useradd --create-home --uid 10001 scorer \
     && install -d -o scorer -m 700 /data /models
 
 COPY pyproject.toml constraints.txt README.md /src/
 COPY rest_bridge /src/rest_bridge
-COPY scorer_parsing /src/scorer_parsing
 COPY scorer_service /src/scorer_service
-RUN pip install --no-cache-dir -c /src/constraints.txt /src
+RUN pip install --no-cache-dir -c /src/constraints.txt "/src${EXTRA:+[$EXTRA]}"
 
 USER 10001
 WORKDIR /home/scorer

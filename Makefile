@@ -7,7 +7,7 @@ STUBS_OUT ?= .
 
 .PHONY: serve test lint bench stubs check-stubs
 
-serve: .venv/installed
+serve: .venv/installed $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv/cuda)
 	exec $(BIN)/scorer serve $(ARGS)
 
 test: .venv/installed
@@ -17,6 +17,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.service $(ARGS)
@@ -34,6 +35,10 @@ check-stubs:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e '.[test,lint]'
+	touch $@
+
+.venv/cuda: .venv/installed
+	$(BIN)/pip install -c constraints.txt -e '.[cuda]'
 	touch $@
 
 .tools/stubs/installed:

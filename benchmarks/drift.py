@@ -9,8 +9,8 @@ import numpy as np
 
 from rest_bridge import system_one
 from scorer_service.judging.questions import Request
-from scorer_service.loading import load_model
 from scorer_service.rpc.requests import read_request
+from scorer_service.service.served_model import load_model
 from scorer_service.settings import load_settings
 
 

@@ -19,11 +19,13 @@ from benchmarks.timing import Ceiling, median_seconds, needed_flops, report
 from benchmarks.workloads import WORKLOADS, Workload, random_prompts
 from scorer_service.engine.batching import share_chunk
 from scorer_service.engine.contract import Prompt
-from scorer_service.engine.device import choose_device, choose_dtype, keep_freed_memory
+from scorer_service.engine.device import tune_host_memory
+from scorer_service.engine.hooks.dense import speed_up
+from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.job import Job
 from scorer_service.engine.local import BATCH_TOKENS
-from scorer_service.engine.tree.decoder import Decoder
 from scorer_service.engine.tree.runner import TreeRunner
+from scorer_service.models.hardware import choose_device, choose_dtype
 
 QWEN3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248_320, "head_dim": 256}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -58,28 +60,33 @@ SHAPES: dict[str, dict[str, Any]] = {
 CASES = WORKLOADS | {"long": Workload(984, 1), "six": Workload(50, 6)}
 
 
+def run_together(runner: TreeRunner, requests: Sequence[list[Prompt]], batch_tokens: int) -> None:
+    jobs = [Job(prompts, "") for prompts in requests]
+    for job in jobs:
+        runner.admit(job)
+    while remaining := {job: left for job in jobs if (left := runner.remaining_tokens(job))}:
+        runner.run(share_chunk(remaining, batch_tokens))
+    for job in jobs:
+        runner.release(job)
+
+
 async def main(arguments: argparse.Namespace) -> None:
     device = choose_device(arguments.device)
     dtype = choose_dtype(arguments.dtype, device)
     config = AutoConfig.for_model(**SHAPES[arguments.shape], tie_word_embeddings=True)
     with device:
         stock = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
-    runner = TreeRunner(Decoder(copy.deepcopy(stock), device), cache_bytes=0)
+    tune_host_memory()
+    speed_up((own := copy.deepcopy(stock)).get_decoder())
+    runner = TreeRunner(HookedModel(own), cache_bytes=0)
     batch_tokens = arguments.batch_tokens or BATCH_TOKENS[device.type]
-    keep_freed_memory()
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{arguments.shape}, {hardware}, {dtype}")
     rng = random.Random(0)
 
     async def tree(requests: Sequence[list[Prompt]]) -> None:
         """On this thread, as the peer is: a second pool of OpenMP threads would slow both."""
-        jobs = [Job(prompts, "") for prompts in requests]
-        for job in jobs:
-            runner.admit(job)
-        while remaining := {job: left for job in jobs if (left := runner.remaining_tokens(job))}:
-            runner.run(share_chunk(remaining, batch_tokens))
-        for job in jobs:
-            runner.release(job)
+        run_together(runner, requests, batch_tokens)
 
     async def padded(requests: Sequence[list[Prompt]]) -> None:
         score_padded(stock, [prompt for prompts in requests for prompt in prompts])

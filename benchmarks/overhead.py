@@ -7,39 +7,42 @@ from collections.abc import Sequence
 import aiohttp
 from prometheus_client import CollectorRegistry
 
-from rest_bridge.upstream import Upstream
 from scorer_service.access.gate import Gate
 from scorer_service.access.key_file import new_key
 from scorer_service.cli.listeners import bridging
-from scorer_service.engine.contract import Prompt, Reading, Trace
+from scorer_service.client.channel import Channel
+from scorer_service.engine.contract import Prompt, PromptResult, Trace
+from scorer_service.fits.fit import Basis
 from scorer_service.judging.budget import TokenLimits
-from scorer_service.judging.evaluator import Evaluator
-from scorer_service.judging.fits import Basis
-from scorer_service.judging.prompts import PromptBuilder
+from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.readouts.plain import Plain
 from scorer_service.rpc.server import serving
-from scorer_service.served_model import ServedModel
+from scorer_service.service.evaluator import Evaluator
+from scorer_service.service.served_model import ServedModel
 from scorer_service.settings import Settings
 
 
 class InstantEngine:
+    layers = 0
+
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
-    ) -> list[Reading]:
-        return [Reading((-9.0,) * len(prompt.labels)) for prompt in prompts]
+    ) -> list[PromptResult]:
+        return [PromptResult((-9.0,) * len(prompt.labels)) for prompt in prompts]
 
     async def aclose(self) -> None:
         """Nothing to stop."""
 
 
-async def overhead_seconds(builder: PromptBuilder, bodies: Sequence[object]) -> float:
-    evaluator = Evaluator(builder, InstantEngine(), TokenLimits(2**15, 2**20))
+async def overhead_seconds(plain: Plain, bodies: Sequence[object]) -> float:
+    evaluator = Evaluator(Readouts(plain, 0), InstantEngine(), TokenLimits(2**15, 2**20))
     basis = Basis("", None, None, "", 1, evaluator.readout)
     key, times = new_key(), []
     model = ServedModel("default", (), "", evaluator, basis, "", queue_tokens=2**20)
     settings, registry = Settings.model_construct(port=0, grpc_port=0), CollectorRegistry()
     async with (
         serving(model, Gate(key), settings, registry) as scorer,
-        bridging(settings, Upstream(scorer.local_target, 60), registry, alone=False) as port,
+        bridging(settings, Channel(scorer.local_target, 60), registry, alone=False) as port,
         aiohttp.ClientSession(headers={"Authorization": f"Bearer {key}"}) as session,
     ):
         for body in bodies:

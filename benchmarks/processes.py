@@ -24,11 +24,18 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def server(command: list[str], env: Mapping[str, str], health_url: str) -> Iterator[int]:
+def server(
+    command: list[str], env: Mapping[str, str], health_url: str, folder: str | None = None
+) -> Iterator[int]:
     """Yield the id of the server's process group once it is healthy."""
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
-            command, env={**os.environ, **env}, stdout=log, stderr=log, start_new_session=True
+            command,
+            cwd=folder,
+            env={**os.environ, **env},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
         try:
             deadline = time.monotonic() + START_TIMEOUT_S
@@ -51,11 +58,14 @@ def _answers(url: str) -> bool:
 
 
 def scorer_server(
-    arguments: list[str], settings: Mapping[str, object], health_url: str
+    arguments: list[str],
+    settings: Mapping[str, object],
+    health_url: str,
+    checkout: str | None = None,
 ) -> contextlib.AbstractContextManager[int]:
     env = {f"SCORER_{name.upper()}": str(value) for name, value in settings.items()}
     command = [sys.executable, "-m", "scorer_service", *arguments, "--host", "127.0.0.1"]
-    return server(command, env, health_url)
+    return server(command, env, health_url, checkout)
 
 
 def vllm_server(

@@ -22,11 +22,12 @@ from benchmarks.timing import Ceiling, median_seconds, needed_flops, report
 from benchmarks.workloads import WORKLOADS, Workload, request_body, words
 from rest_bridge import system_one
 from scorer_service.access.key_file import new_key
-from scorer_service.engine import checkpoint
 from scorer_service.engine.contract import Prompt, label_branches
-from scorer_service.engine.device import choose_device, choose_dtype
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
-from scorer_service.judging.prompts import PromptBuilder
+from scorer_service.judging.readouts.base import State
+from scorer_service.judging.readouts.plain import Plain
+from scorer_service.models import checkpoint
+from scorer_service.models.hardware import choose_device, choose_dtype
 from scorer_service.rpc.requests import read_request
 
 KEY = new_key()
@@ -47,16 +48,20 @@ class Bench:
         self.device = choose_device("auto")
         self.dtype = choose_dtype("auto", self.device)
         self.config = checkpoint.load_config(arguments.model)
-        self.builder = PromptBuilder(ChatTokenizer(checkpoint.load_tokenizer(arguments.model)))
+        self.plain = Plain(ChatTokenizer(checkpoint.load_tokenizer(arguments.model)))
         self.rng = random.Random(0)
         self.runners: dict[str, Runner] = {}
 
-    def start_scorer(self, stack: contextlib.ExitStack, readout: str) -> Runner:
+    def start_scorer(
+        self, stack: contextlib.ExitStack, readout: str, checkout: str | None = None
+    ) -> Runner:
         port = free_port()
         data_dir = stack.enter_context(tempfile.TemporaryDirectory())
         settings = {"api_key": KEY, "data_dir": data_dir, "readout": readout, "port": port}
         arguments = ["serve", "--model", self.arguments.model, "--grpc-port", "0"]
-        stack.enter_context(scorer_server(arguments, settings, f"http://127.0.0.1:{port}/health"))
+        stack.enter_context(
+            scorer_server(arguments, settings, f"http://127.0.0.1:{port}/health", checkout)
+        )
         return partial(self._ask_scorer, f"http://127.0.0.1:{port}/v1/systemone")
 
     def start_peers(self, stack: contextlib.ExitStack) -> None:
@@ -65,6 +70,8 @@ class Bench:
         if self.arguments.balanced:
             self.runners["balanced"] = self.start_scorer(stack, "balanced")
 
+        if self.arguments.against:
+            self.runners["other"] = self.start_scorer(stack, "plain", self.arguments.against)
         if self.arguments.vllm_python:
             port, dtype = free_port(), str(self.dtype).removeprefix("torch.")
             group = stack.enter_context(vllm_server(self.arguments.vllm_python, model, dtype, port))
@@ -81,8 +88,9 @@ class Bench:
         for _ in range(workload.clients):
             body = request_body(workload, self.rng, state)
             request = read_request(system_one.to_rpc(body))
-            prompts = map(self.builder.drafter(request.state).state_first, request.questions)
-            cases.append(Case(body, list(prompts)))
+            shared = State(request.state)
+            prompts = [self.plain.prompt(question, shared) for question in request.questions]
+            cases.append(Case(body, prompts))
         return cases
 
     async def compare(self, name: str) -> float:
@@ -93,7 +101,7 @@ class Bench:
         seconds = await median_seconds(self.runners, draw, rounds, ceiling.measure)
         prompts = [prompt for case in self.draw(WORKLOADS[name]) for prompt in case.prompts]
         # The template's start is the same for every state, so it is always cached.
-        flops = needed_flops(self.config, prompts, len(self.builder.opening))
+        flops = needed_flops(self.config, prompts, len(self.plain.opening))
         report(name, seconds, flops, ceiling.flops)
         return seconds["scorer"]
 
@@ -156,7 +164,7 @@ async def main(arguments: argparse.Namespace) -> None:
                 seconds = await bench.compare(name)
                 if name == "ticket":
                     bodies = [bench.draw(WORKLOADS[name])[0].body for _ in range(200)]
-                    overhead = await overhead_seconds(bench.builder, bodies)
+                    overhead = await overhead_seconds(bench.plain, bodies)
                     print(f"{'overhead':<12}{overhead * 1000:.1f} ms, {overhead / seconds:.2%}")
 
 
@@ -166,6 +174,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--balanced", action="store_true", help="time that readout as well")
+    parser.add_argument("--against", metavar="DIR", help="another checkout, to time as a peer")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--padded-rounds", type=int, default=1, help="it is slow; 0 leaves it out")
     parser.add_argument(

@@ -18,12 +18,12 @@ import psutil
 from benchmarks.processes import free_port, scorer_server
 from benchmarks.workloads import Workload, request_body
 from rest_bridge import system_one
-from rest_bridge.refusal import Refusal
-from rest_bridge.upstream import Upstream
 from scorer_service.access.key_file import new_key
 from scorer_service.access.keys import add_key, find_key
 from scorer_service.access.schema import charges
 from scorer_service.access.store import Store
+from scorer_service.client.channel import Channel
+from scorer_service.errors import ScorerError
 from scorer_service.settings import Settings
 
 KEY, CREDIT = new_key(), 10**9
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 
 
 class Load:
-    def __init__(self, session: aiohttp.ClientSession, upstream: Upstream) -> None:
+    def __init__(self, session: aiohttp.ClientSession, upstream: Channel) -> None:
         self._session, self._upstream, self._rng = session, upstream, random.Random(0)
         self.outcomes: dict[str, Outcome] = {}
 
@@ -57,7 +57,7 @@ class Load:
                 self.outcomes[id_] = Outcome("answered", tokens)
             except TimeoutError:
                 self.outcomes[id_] = Outcome("cancelled" if patience_s else "hung")
-            except Refusal as refusal:
+            except ScorerError as refusal:
                 self.outcomes[id_] = Outcome(refusal.reason)
                 await asyncio.sleep(2 * (refusal.retry_after_s or 0))
 
@@ -80,7 +80,9 @@ class Load:
         async with self._session.post(path, json=body, headers=headers) as response:
             if not response.ok:
                 reason = REASONS.get(response.status, f"HTTP {response.status}")
-                raise Refusal(reason, "", float(response.headers.get("Retry-After", 0)))
+                raise ScorerError(
+                    reason, "", retry_after_s=float(response.headers.get("Retry-After", 0))
+                )
             return dict((await response.json())["usage"])
 
 
@@ -97,7 +99,7 @@ async def soak(arguments: argparse.Namespace, data_dir: str) -> tuple[dict[str, 
     ) as bridge:
         async with (
             aiohttp.ClientSession(url) as session,
-            contextlib.aclosing(Upstream(target, 140)) as upstream,
+            contextlib.aclosing(Channel(target, 140)) as upstream,
         ):
             load, numbers, clients = Load(session, upstream), iter(range(arguments.requests)), None
             for life in (1, 2):

@@ -3,13 +3,14 @@
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from scorer_service.engine.contract import Prompt, label_branches
-from scorer_service.engine.tree.layers import Projection, torch_product
+from scorer_service.engine.hooks.dense import Projection
 
 T = TypeVar("T")
 
@@ -41,7 +42,10 @@ class Ceiling:
         rows = 8192 if device.type == "cuda" else 1024
         self._x = torch.randn(rows, 2048, dtype=dtype, device=device)
         self._work = 2 * rows * weight.numel()
-        self._products = Projection(weight, None, device), torch_product(weight, device)
+        self._products = (
+            Projection(weight, None),
+            partial(torch.nn.functional.linear, weight=weight),
+        )
         self._times: list[float] = []
 
     def measure(self) -> None:

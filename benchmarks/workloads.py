@@ -14,6 +14,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
+    "tiny": Workload(5, 1, options=2),
     "single": Workload(100, 1),
     "ticket": Workload(150, 3),
     "fan-out": Workload(1000, 16),
@@ -59,7 +60,10 @@ def random_prompts(workload: Workload, rng: random.Random, vocabulary: int) -> l
         return tuple(rng.choices(range(vocabulary), k=count))
 
     numeric = workload.options > 26
-    labels = tuple(divmod(10 + i, 10) if numeric else (i,) for i in range(workload.options))
+    first = 10 if workload.options <= 90 else 100
+    # A number is a space, then a token for each digit.
+    numbers = ((10, *map(int, str(first + i))) for i in range(workload.options))
+    labels = tuple(numbers if numeric else ((i,) for i in range(workload.options)))
     state = tokens(workload.state_tokens)
     question_tokens = 24 + (6 if numeric else 4) * workload.options
     return [Prompt(state, tokens(question_tokens), labels) for _ in range(workload.questions)]

@@ -12,6 +12,7 @@ x-scorer: &scorer
     PGPASSWORD: &password ${POSTGRES_PASSWORD:?choose a password for the database}
     SCORER_PROXY_SECRET: &secret ${SCORER_PROXY_SECRET:?choose 16 or more random characters}
     SCORER_MODEL: ${SCORER_MODEL:-}
+    HF_TOKEN: ${HF_TOKEN:-}  # For a gated or private model.
   volumes:
     - models:/models
     - data:/data

@@ -1,1 +1,1 @@
-"""JSON over HTTP in front of the gRPC scorer. It holds no model and imports only the stubs."""
+"""JSON over HTTP in front of the gRPC scorer. It holds no model, and is one of its clients."""

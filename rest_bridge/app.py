@@ -12,15 +12,17 @@ from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from rest_bridge import decisions, openai_decisions, pages, system_one
-from rest_bridge.body import MAX_BODY_BYTES, BodyBudget, parse_json, read_body
+from rest_bridge.body import parse_json, read_body
 from rest_bridge.compression import decompress
 from rest_bridge.listener import logger
-from rest_bridge.refusal import Refusal
-from rest_bridge.shapes import Format
+from rest_bridge.shapes import Format, located
 from rest_bridge.telemetry import Reporter
-from rest_bridge.upstream import Metadata, Upstream
-from scorer_parsing.collector import without_collecting
-from scorer_parsing.turns import Turns
+from scorer_service.client.channel import Channel, Metadata
+from scorer_service.errors import Reason, ScorerError
+from scorer_service.intake.allowance import Allowance
+from scorer_service.intake.collector import without_collecting
+from scorer_service.intake.limits import MAX_REQUEST_BYTES, SMALL_REQUEST_BYTES
+from scorer_service.intake.turns import Turns
 
 T = TypeVar("T")
 
@@ -33,13 +35,12 @@ REQUEST_ID = web.RequestKey("request_id", str)
 FORWARDED = web.RequestKey("forwarded", bool)
 # For the proxy between bridge and scorer; see deploy/envoy.yaml.
 PASSED_HEADERS = ("x-scorer-affinity", "x-scorer-call")
-# A larger body costs enough that it needs a key first, room in the budget, and its turn.
-SMALL_BODY_BYTES = 2**15
+MAX_HELD_BYTES = 16 * MAX_REQUEST_BYTES  # Of bodies that are not small.
 CLIENT_LEFT = 499
 
 
-def make_app(upstream: Upstream, reporter: Reporter, upload_timeout_s: float) -> web.Application:
-    bridge = _Bridge(upstream, reporter, upload_timeout_s)
+def make_app(channel: Channel, reporter: Reporter, upload_timeout_s: float) -> web.Application:
+    bridge = _Bridge(channel, reporter, upload_timeout_s)
     app = web.Application(middlewares=[bridge.respond])
     app.add_routes(web.post(path, bridge.evaluate) for path in FORMATS)
     app.router.add_get("/v1/models", bridge.models)
@@ -50,50 +51,51 @@ def make_app(upstream: Upstream, reporter: Reporter, upload_timeout_s: float) ->
 
 
 class _Bridge:
-    def __init__(self, upstream: Upstream, reporter: Reporter, upload_timeout_s: float) -> None:
-        self._upstream = upstream
+    def __init__(self, channel: Channel, reporter: Reporter, upload_timeout_s: float) -> None:
+        self._channel = channel
         self._reporter = reporter
         self._upload_timeout_s = upload_timeout_s
-        self._budget = BodyBudget()
+        self._large_bodies = Allowance(MAX_HELD_BYTES, "bytes")
         self._turns = Turns()
 
     async def evaluate(self, request: web.Request) -> web.Response:
         format_, metadata = FORMATS[request.path], _metadata(request)
-        room = SMALL_BODY_BYTES
+        room = SMALL_REQUEST_BYTES
         # As the scorer reads it, so that one key cannot pass for several.
         key = request.headers["authorization"].partition(" ")[2].strip()
 
         async def run(job: Callable[[], T]) -> T:
-            if room > SMALL_BODY_BYTES:
+            if room > SMALL_REQUEST_BYTES:
                 return await self._turns.run(key, job)
             return without_collecting(job)
 
-        with self._budget.share(key) as hold:
+        with self._large_bodies.share(key) as hold:
 
             async def make_room(size: int) -> None:
                 nonlocal room
                 if size > room:
-                    if room == SMALL_BODY_BYTES:
-                        await self._upstream.models(metadata)
+                    if room == SMALL_REQUEST_BYTES:  # A large body needs a key first.
+                        await self._channel.models(metadata)
                     hold(room := size)
 
             try:
                 sent, encoding = await read_body(request, self._upload_timeout_s, make_room)
-                data = await run(lambda: decompress(sent, encoding, MAX_BODY_BYTES + 1))
+                data = await run(lambda: decompress(sent, encoding, MAX_REQUEST_BYTES + 1))
                 await make_room(len(data))
                 message = await run(lambda: format_.to_rpc(parse_json(data)))
-            except Refusal as refusal:
+            except ScorerError as refusal:
                 if refusal.reason in ("INVALID_REQUEST", "REQUEST_TOO_LARGE"):
                     await self._refuse_wrong_key(metadata)
                 raise
             request[FORWARDED] = True
-            answered = await self._upstream.evaluate_for(format_, message, metadata)
+            with located(format_, message):
+                answered = await self._channel.evaluate(message, metadata)
             # Parsed anew: while it waited, the parsed body could take 40 times its size.
             response = await run(lambda: format_.from_rpc(parse_json(data), answered))
         return web.json_response(text=response.model_dump_json())
 
     async def models(self, request: web.Request) -> web.Response:
-        response = await self._upstream.models(_metadata(request))
+        response = await self._channel.models(_metadata(request))
         models = [
             {"name": m.id, "description": m.description, "release_date": m.release_date}
             for m in response.models
@@ -101,9 +103,9 @@ class _Bridge:
         return web.json_response({"models": models})
 
     async def health(self, request: web.Request) -> web.Response:
-        health = await self._upstream.health()
+        health = await self._channel.health()
         if not health.serving:
-            raise Refusal("UNAVAILABLE", "the scorer is not serving", retry_after_s=1)
+            raise ScorerError(Reason.UNAVAILABLE, "the scorer is not serving", retry_after_s=1)
         return web.json_response({"status": "ok", "model": health.model})
 
     @web.middleware
@@ -133,8 +135,8 @@ class _Bridge:
     async def _refuse_wrong_key(self, metadata: Metadata) -> None:
         """A wrong key outranks a wrong body, and only the scorer knows the keys."""
         try:
-            await self._upstream.models(metadata)
-        except Refusal as refusal:
+            await self._channel.models(metadata)
+        except ScorerError as refusal:
             if refusal.reason == "UNAUTHENTICATED":
                 raise
 
@@ -148,22 +150,22 @@ def _metadata(request: web.Request) -> Metadata:
     }
     if "authorization" not in headers:
         message = "the key is missing or wrong; send it as 'Authorization: Bearer <key>'"
-        raise Refusal("UNAUTHENTICATED", message)
+        raise ScorerError(Reason.UNAUTHENTICATED, message)
     return *headers.items(), ("x-request-id", request[REQUEST_ID])
 
 
-def _as_refusal(error: Exception, request_id: str) -> Refusal:
-    if isinstance(error, Refusal):
+def _as_refusal(error: Exception, request_id: str) -> ScorerError:
+    if isinstance(error, ScorerError):
         return error
     if isinstance(error, web.HTTPMethodNotAllowed):
-        return Refusal("WRONG_METHOD", f"this path takes {error.headers['Allow']}")
+        return ScorerError("WRONG_METHOD", f"this path takes {error.headers['Allow']}")
     if isinstance(error, web.HTTPNotFound):
-        return Refusal("NO_ROUTE", f"no such path; post to {' or '.join(FORMATS)}")
+        return ScorerError("NO_ROUTE", f"no such path; post to {' or '.join(FORMATS)}")
     logger.error("the bridge failed on request %s", request_id, exc_info=error)
-    return Refusal("INTERNAL", "the bridge failed; see its log")
+    return ScorerError(Reason.INTERNAL, "the bridge failed; see its log")
 
 
-def _error(request: web.Request, refusal: Refusal) -> web.Response:
+def _error(request: web.Request, refusal: ScorerError) -> web.Response:
     format_ = FORMATS.get(request.path, system_one)
     status = format_.STATUSES[refusal.reason]
     response = web.json_response(format_.error_body(refusal, status), status=status)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from rest_bridge.refusal import Refusal
+from scorer_service.errors import Reason, ScorerError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -43,8 +43,8 @@ def decompress(data: bytes, encoding: str, most_bytes: int) -> bytes:
         if len(decoded) == most_bytes or source.seek(-len(frame.unused_data), 1) == len(data):
             return bytes(decoded)
     problem = f"the body has over {MAX_FRAMES} {encoding} frames; compress it as one"
-    raise Refusal("INVALID_REQUEST", problem)
+    raise ScorerError(Reason.INVALID_REQUEST, problem)
 
 
-def incomplete(encoding: str) -> Refusal:
-    return Refusal("INVALID_REQUEST", f"the body is not complete {encoding} data")
+def incomplete(encoding: str) -> ScorerError:
+    return ScorerError(Reason.INVALID_REQUEST, f"the body is not complete {encoding} data")

@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, field_validator
 
-from rest_bridge.refusal import Path, Refusal
 from rest_bridge.shapes import (
-    MAX_LEVELS,
     Content,
     Json,
     Shape,
@@ -17,6 +15,8 @@ from rest_bridge.shapes import (
     to_content,
     validate,
 )
+from scorer_service.errors import FieldPath, Reason, ScorerError
+from scorer_service.intake.limits import MAX_LEVELS
 from scorer_service.v1 import scorer_pb2 as pb
 
 MAX_QUESTIONS = 32
@@ -166,10 +166,12 @@ def to_rpc(body: Json) -> pb.EvaluateRequest:
 
 def _refuse_other_formats(body: Json) -> None:
     if "state" in body:
-        raise Refusal("INVALID_REQUEST", "this is a System One body; send it to /v1/systemone")
+        raise ScorerError(
+            Reason.INVALID_REQUEST, "this is a System One body; send it to /v1/systemone"
+        )
     if is_openai_body(body):
         problem = "this body is in OpenAI's Decisions format; send it to /openai/v1/decisions"
-        raise Refusal("INVALID_REQUEST", problem)
+        raise ScorerError(Reason.INVALID_REQUEST, problem)
 
 
 def is_openai_body(body: Json) -> bool:
@@ -218,7 +220,7 @@ def _answer(answer: pb.Answer) -> DecisionAnswer:
     return DecisionAnswer(**fields, prompt_token_ids=list(answer.prompt_token_ids))
 
 
-def locate(request: pb.EvaluateRequest, path: Path) -> Path:
+def locate(request: pb.EvaluateRequest, path: FieldPath) -> FieldPath:
     match path:
         case ("state",):
             return ("input",)
@@ -229,7 +231,7 @@ def locate(request: pb.EvaluateRequest, path: Path) -> Path:
     return path
 
 
-def error_body(refusal: Refusal, status: int) -> Json:
+def error_body(refusal: ScorerError, status: int) -> Json:
     """Flat, and nested under `error` as well: clients of this format look in either place."""
     error = {
         "message": str(refusal),

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from rest_bridge import decisions
-from rest_bridge.refusal import Path, Refusal
-from rest_bridge.shapes import MAX_LEVELS, ContentValue, Json, Shape, to_content, validate
+from rest_bridge.shapes import ContentValue, Json, Shape, to_content, validate
+from scorer_service.errors import FieldPath, ScorerError
+from scorer_service.intake.limits import MAX_LEVELS
 from scorer_service.v1 import scorer_pb2 as pb
 
 MAX_QUESTIONS = 400
@@ -269,7 +270,7 @@ def _answer(asked: Json, answer: pb.Answer) -> PredicateResult | ChoiceResult | 
     return PredicateResult(name=name, probability=answer.yes_no.yes)
 
 
-def locate(request: pb.EvaluateRequest, path: Path) -> Path:
+def locate(request: pb.EvaluateRequest, path: FieldPath) -> FieldPath:
     match path:
         case ("state",):
             return ("input",)
@@ -278,7 +279,7 @@ def locate(request: pb.EvaluateRequest, path: Path) -> Path:
     return path
 
 
-def error_body(refusal: Refusal, status: int) -> Json:
+def error_body(refusal: ScorerError, status: int) -> Json:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     param, code = refusal.problems[0].field or None, refusal.reason.lower()
     return {"error": {"message": str(refusal), "type": kind, "param": param, "code": code}}

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from rest_bridge.refusal import Refusal
 from rest_bridge.shapes import Format, Json
+from scorer_service.errors import ScorerError
 
 
 def document(formats: Mapping[str, Format]) -> Json:
@@ -53,7 +53,7 @@ def _errors(format_: Format) -> Json:
     return {
         str(status): {
             "description": ", ".join(names).replace("_", " ").capitalize(),
-            **_json(example=format_.error_body(Refusal(names[0], "what went wrong"), status)),
+            **_json(example=format_.error_body(ScorerError(names[0], "what went wrong"), status)),
         }
         for status, names in sorted(reasons.items())
     }

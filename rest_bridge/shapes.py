@@ -1,19 +1,17 @@
 """What the JSON formats have in common: strict objects, content, and the form of a format."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from rest_bridge.refusal import Path, Problem, Refusal
+from scorer_service.errors import FieldPath, Problem, Reason, ScorerError
 from scorer_service.v1 import scorer_pb2 as pb
 
 MAX_MESSAGE_CHARS = 300
-
-# The scorer checks it too, but a long list of levels grows past its size limit on the way there.
-MAX_LEVELS = 10
 
 _COMPACT = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
@@ -34,14 +32,24 @@ class Format(Protocol):
     def RESPONSE(self) -> type[BaseModel]: ...
 
     def to_rpc(self, body: Json) -> pb.EvaluateRequest:
-        """Raises Refusal where the body breaks the format's own rules."""
+        """Raises ScorerError where the body breaks the format's own rules."""
 
     def from_rpc(self, body: Json, response: pb.EvaluateResponse) -> BaseModel: ...
 
-    def locate(self, request: pb.EvaluateRequest, path: Path) -> Path:
+    def locate(self, request: pb.EvaluateRequest, path: FieldPath) -> FieldPath:
         """Where a field of the RPC request stood in the JSON body."""
 
-    def error_body(self, refusal: Refusal, status: int) -> Json: ...
+    def error_body(self, refusal: ScorerError, status: int) -> Json: ...
+
+
+@contextlib.contextmanager
+def located(format_: Format, request: pb.EvaluateRequest) -> Iterator[None]:
+    """Name the field of a failed call in the terms of the JSON format."""
+    try:
+        yield
+    except ScorerError as error:
+        error.problems = [p._replace(path=format_.locate(request, p.path)) for p in error.problems]
+        raise
 
 
 class Shape(BaseModel):
@@ -88,10 +96,10 @@ def validate(shape: type[ShapeT], body: Json) -> ShapeT:
             message = "needs a type"
         path = _within(body, path) + (path[-1:] if problem["type"] == "missing" else ())
         problems.append(Problem(path, message.removeprefix("Value error, "), problem["type"]))
-    raise Refusal("INVALID_REQUEST", problems)
+    raise ScorerError(Reason.INVALID_REQUEST, problems)
 
 
-def _within(value: Any, path: Path) -> Path:
+def _within(value: Any, path: FieldPath) -> FieldPath:
     """Without the names that pydantic gives to the members of a union."""
     kept = []
     for step in path:

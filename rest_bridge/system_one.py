@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rest_bridge.refusal import Path, Problem, Refusal
 from rest_bridge.shapes import (
-    MAX_LEVELS,
     Content,
     ContentValue,
     Json,
@@ -18,6 +16,8 @@ from rest_bridge.shapes import (
     to_content,
     validate,
 )
+from scorer_service.errors import FieldPath, Problem, Reason, ScorerError
+from scorer_service.intake.limits import MAX_LEVELS
 from scorer_service.v1 import scorer_pb2 as pb
 
 ERRORS = {
@@ -62,6 +62,7 @@ class NoulQuestion(Shape):
 class ScoreQuestion(Shape):
     type: Literal["score"]
     instructions: Content | None = None
+    # The scorer checks this too, but a long list would outgrow its size limit on the way there.
     criteria: list[Content] = Field(max_length=MAX_LEVELS, fail_fast=True)
 
 
@@ -116,7 +117,7 @@ EXAMPLE: Json = {
 def to_rpc(body: Json) -> pb.EvaluateRequest:
     if "assets" in body:
         problem = Problem(("assets",), "this service reads text only", "extra_forbidden")
-        raise Refusal("INVALID_REQUEST", [problem])
+        raise ScorerError(Reason.INVALID_REQUEST, [problem])
     request = validate(SystemOneRequest, body)
     return pb.EvaluateRequest(
         model=request.model,
@@ -189,7 +190,7 @@ def _answer(answer: pb.Answer) -> ChoiceAnswer | NoulAnswer | ScoreAnswer:
     return NoulAnswer(noul=answer.yes_no.yes)
 
 
-def locate(request: pb.EvaluateRequest, path: Path) -> Path:
+def locate(request: pb.EvaluateRequest, path: FieldPath) -> FieldPath:
     match path:
         case ("questions", int(index), "choice" | "score" | "yes_no", *_):
             return "questions", request.questions[index].id, "criteria"
@@ -198,7 +199,7 @@ def locate(request: pb.EvaluateRequest, path: Path) -> Path:
     return path
 
 
-def error_body(refusal: Refusal, status: int) -> Json:
+def error_body(refusal: ScorerError, status: int) -> Json:
     _, error_type = ERRORS[refusal.reason]
     if status != 422:
         return {"detail": {"error_type": error_type, "message": str(refusal)}}

@@ -2,7 +2,12 @@
 
 import enum
 import logging
+import re
 import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
+
+FieldPath = tuple[str | int, ...]
 
 
 class Reason(enum.StrEnum):
@@ -23,17 +28,37 @@ class Reason(enum.StrEnum):
     INTERNAL = "INTERNAL"
 
 
+class Problem(NamedTuple):
+    path: FieldPath  # Into the request; empty for the request as a whole.
+    message: str
+    kind: str = "value_error"
+
+    @property
+    def field(self) -> str:
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.path)
+        return "".join(steps).removeprefix(".")
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}" if self.path else self.message
+
+
 class ScorerError(Exception):
     """A failed request. The message may quote the caller's names, so it is never logged."""
 
     def __init__(
-        self, reason: Reason, message: str, field: str = "", retry_after_s: float | None = None
+        self,
+        reason: str,  # A Reason, or one of the bridge's own: NO_ROUTE, WRONG_METHOD.
+        problem: str | Sequence[Problem],
+        field: str = "",  # Of the gRPC request, such as questions[2].id
+        retry_after_s: float | None = None,
     ) -> None:
-        super().__init__(message)
+        path = tuple(int(step) if step.isdigit() else step for step in re.findall(r"\w+", field))
         self.reason = reason
-        self.message = message
-        self.field = field
+        self.problems = [Problem(path, problem)] if isinstance(problem, str) else list(problem)
         self.retry_after_s = retry_after_s
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.problems))
 
 
 class SetupError(Exception):

@@ -52,6 +52,8 @@ class Settings(BaseSettings):
     proxy_secret: SecretStr | None = Field(None, min_length=16)
 
     model: str | None = None
+    revision: str | None = None
+    chat_template: Path | None = None
     adapter: str | None = None
     fits: Path | None = None
     model_id: str | None = None
@@ -60,7 +62,7 @@ class Settings(BaseSettings):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     batch_tokens: Count | None = None
-    cache_bytes: int = Field(2**30, ge=0)
+    cache_bytes: int | None = Field(None, ge=0)
     vllm_url: HttpUrl | None = None
     vllm_api_key: SecretStr | None = None
     vllm_concurrency: Count = 64
@@ -86,7 +88,7 @@ class Settings(BaseSettings):
             return [name.strip() for name in value.split(",") if name.strip()]
         return value
 
-    @field_validator("data_dir", "fits", "tls_cert", "tls_key", "tls_ca")
+    @field_validator("data_dir", "fits", "chat_template", "tls_cert", "tls_key", "tls_ca")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and path.expanduser()

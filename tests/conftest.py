@@ -6,8 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from scorer_service.access.store import Store
-from scorer_service.engine.checkpoint import load_tokenizer
-from scorer_service.loading import load_model
+from scorer_service.models.checkpoint import load_tokenizer
+from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
 from tests.programs import Postgres
 from tests.servers import MODEL, ScriptedEngine, altered, running

@@ -15,10 +15,11 @@ from grpc_status import rpc_status
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from rest_bridge.upstream import Upstream
 from scorer_service.access.gate import Gate
 from scorer_service.cli.listeners import bridging
-from scorer_service.engine.contract import Reading
+from scorer_service.client.channel import Channel
+from scorer_service.engine.contract import PromptResult
+from scorer_service.judging.readouts.catalogue import Readouts
 from scorer_service.rpc.server import serving
 from scorer_service.settings import Settings
 from scorer_service.v1.scorer_pb2_grpc import ScorerServiceStub
@@ -34,6 +35,8 @@ def bearer(key):
 
 class ScriptedEngine:
     """Scripts scores or injects faults, and records what it was asked."""
+
+    layers = 0
 
     def __init__(self):
         self.reset()
@@ -56,7 +59,7 @@ class ScriptedEngine:
 
     async def score(self, prompts, namespace, trace=None):
         if namespace == "probe" and not self.broken:
-            return [Reading((-1.0, -1.0))]
+            return [PromptResult((-1.0, -1.0))]
         self.prompts += prompts
         self.namespaces.append(namespace)
         try:
@@ -66,7 +69,7 @@ class ScriptedEngine:
         except asyncio.CancelledError:
             self.cancelled += 1
             raise
-        return [Reading(tuple(self.scores(prompt))) for prompt in prompts]
+        return [PromptResult(tuple(self.scores(prompt))) for prompt in prompts]
 
     async def aclose(self):
         pass
@@ -74,6 +77,8 @@ class ScriptedEngine:
 
 def altered(model, **changes):
     """The model with parts of its evaluator replaced."""
+    if "engine" in changes:
+        changes["readouts"] = Readouts(model.evaluator.readouts.plain, changes["engine"].layers)
     return dataclasses.replace(model, evaluator=dataclasses.replace(model.evaluator, **changes))
 
 
@@ -100,8 +105,8 @@ def in_background(async_context):
 @contextlib.asynccontextmanager
 async def bridge_to(target, **settings):
     given = Settings(port=0, **settings)
-    upstream = Upstream(target, given.timeout_s)
-    async with bridging(given, upstream, CollectorRegistry(), alone=True) as port:
+    channel = Channel(target, given.timeout_s)
+    async with bridging(given, channel, CollectorRegistry(), alone=True) as port:
         yield f"http://127.0.0.1:{port}"
 
 
@@ -142,7 +147,7 @@ def running(model, store=None, owned=False, **settings):
         async with (
             model.running() if owned else contextlib.nullcontext(),
             serving(model, Gate(KEY, store, given.lease_s), given, registry) as scorer,
-            bridging(given, Upstream(scorer.local_target, 140), registry, alone=False) as port,
+            bridging(given, Channel(scorer.local_target, 140), registry, alone=False) as port,
         ):
             yield scorer.local_target, f"http://127.0.0.1:{port}"
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 import sqlalchemy as sa
@@ -15,7 +15,6 @@ from scorer_service.access.ledger import Charge
 from scorer_service.access.store import Store
 from scorer_service.access.sweep import sweep
 from scorer_service.errors import Reason, ScorerError
-from scorer_service.v1 import scorer_pb2 as pb
 
 CLEAN_EVERY_S = 60
 
@@ -75,13 +74,15 @@ class Gate:
             self._held.discard(charge)
 
     async def settle(
-        self, key: Key, charge: Charge, request: pb.EvaluateRequest, response: pb.EvaluateResponse
+        self, key: Key, charge: Charge, exchange: Callable[[], tuple[bytes, bytes]]
     ) -> None:
+        """`exchange` gives the request and the response, for a key that is recorded."""
+
         def write(connection: sa.Connection) -> None:
             if key.credit is not None:
                 ledger.settle(connection, charge)
             if key.recorded:
-                recordings.record(connection, charge, request, response)
+                recordings.record(connection, charge, *exchange())
 
         if self._store and (key.credit is not None or key.recorded):
             await self._store.run(write, key.id)

@@ -36,7 +36,7 @@ class Keyring:
             self._reading, self._read_at = asyncio.create_task(self._read()), now
         result = await asyncio.shield(self._reading)
         if isinstance(result, ScorerError):
-            raise ScorerError(result.reason, result.message, retry_after_s=result.retry_after_s)
+            raise ScorerError(result.reason, result.problems, retry_after_s=result.retry_after_s)
         return result
 
     async def _read(self) -> dict[str, Key] | ScorerError:

@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from scorer_service.access.ledger import SWEPT_ROWS, Charge
 from scorer_service.access.schema import keys, recordings
-from scorer_service.v1 import scorer_pb2 as pb
 
 KEPT_S = 30 * 24 * 3600
 # SQLite overwrites what it deletes, so a step takes as long as its rows are large.
@@ -19,16 +18,11 @@ class Recording(NamedTuple):
     request_id: str
     key_name: str
     created_at: float
-    request: pb.EvaluateRequest
-    response: pb.EvaluateResponse
+    request: bytes
+    response: bytes
 
 
-def record(
-    connection: sa.Connection,
-    charge: Charge,
-    request: pb.EvaluateRequest,
-    response: pb.EvaluateResponse,
-) -> None:
+def record(connection: sa.Connection, charge: Charge, request: bytes, response: bytes) -> None:
     """Replaces what an earlier attempt at the call recorded."""
     connection.execute(recordings.delete().where(recordings.c.call_id == charge.call_id))
     connection.execute(
@@ -37,8 +31,8 @@ def record(
             key_id=charge.key_id,
             request_id=charge.request_id,
             created_at=time.time(),
-            request=request.SerializeToString(),
-            response=response.SerializeToString(),
+            request=request,
+            response=response,
         )
     )
 
@@ -52,11 +46,7 @@ def find(
         if wanted is not None:
             query = query.where(column == wanted)
     for row in connection.execute(query.execution_options(yield_per=16)):
-        messages = (
-            pb.EvaluateRequest.FromString(row.request),
-            pb.EvaluateResponse.FromString(row.response),
-        )
-        yield Recording(row.request_id, row.name, row.created_at, *messages)
+        yield Recording(row.request_id, row.name, row.created_at, row.request, row.response)
 
 
 def forget_expired(connection: sa.Connection) -> int:

@@ -12,7 +12,6 @@ from typing import Annotated
 
 import typer
 
-from rest_bridge.refusal import Refusal
 from rest_bridge.shapes import from_content, to_content
 from scorer_service.atomic_file import replacing
 from scorer_service.cli import files
@@ -20,10 +19,11 @@ from scorer_service.cli.batch_progress import SavedProgress
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.connection import Connection, connect
 from scorer_service.cli.terminal import print_lines, progress
-from scorer_service.errors import SetupError
-from scorer_service.judging.questions import MAX_REQUEST_BYTES
+from scorer_service.errors import ScorerError, SetupError
+from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.rpc.responses import read_answer
 from scorer_service.settings import load_settings
+from scorer_service.spelling import folded
 from scorer_service.tables import writer
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import (
@@ -32,7 +32,6 @@ from scorer_service.tables.table import (
     Unreadable,
     WholeFloat,
     cell_text,
-    folded,
     is_blank,
     problem_of,
     state_of,
@@ -147,7 +146,7 @@ def _admit_unverified(saved: SavedProgress, allowed: bool) -> None:
 
 
 async def _served(connection: Connection) -> Sequence[pb.Model]:
-    return (await connection.upstream.models(connection.metadata)).models
+    return (await connection.channel.models(connection.metadata)).models
 
 
 def _fingerprints(served: Sequence[pb.Model]) -> str:
@@ -230,7 +229,7 @@ class _Job:
             fingerprints = await _require_same_model(connection, saved)
             with progress(total, saved.count()) as advance:
                 async for line, result in connection.stream(work()):
-                    if not isinstance(result, Refusal):
+                    if not isinstance(result, ScorerError):
                         saved.add(line, self._answer_cells(result), final=True)
                     elif result.reason in ROW_FAULTS:
                         saved.add(line, {ERROR: str(result)}, ROW_FAULTS[result.reason])

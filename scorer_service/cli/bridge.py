@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from scorer_service.address import join_address
 from scorer_service.cli import listeners
 from scorer_service.cli.common import HostOption, MetricsPortOption, PortOption, stop_signal
-from scorer_service.rpc.address import join_address
 from scorer_service.settings import load_settings
 
 
@@ -22,7 +22,7 @@ def bridge(
 
     async def run() -> None:
         stop, registry = stop_signal(), listeners.start_telemetry()
-        scorer = listeners.remote_upstream(settings, upstream)
+        scorer = listeners.remote_channel(settings, upstream)
         async with (
             listeners.exposing_metrics(settings, registry) as lines,
             listeners.bridging(settings, scorer, registry, alone=True) as bound_port,

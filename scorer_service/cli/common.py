@@ -9,7 +9,6 @@ from typing import Annotated, ParamSpec
 
 import typer
 
-from rest_bridge.refusal import Refusal
 from rest_bridge.telemetry import request_log
 from scorer_service.errors import ScorerError, SetupError
 
@@ -52,7 +51,7 @@ def command(verb: Callable[P, None]) -> Callable[P, None]:
             verb(*args, **kwargs)
         except BrokenPipeError:  # Typer ends quietly on this one.
             raise
-        except (SetupError, ScorerError, Refusal, OSError, UnicodeEncodeError) as error:
+        except (SetupError, ScorerError, OSError, UnicodeEncodeError) as error:
             typer.echo(f"error: {error}", err=True)
             raise typer.Exit(1) from None
 

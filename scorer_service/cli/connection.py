@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from rest_bridge.refusal import Refusal
-from rest_bridge.upstream import Metadata, Upstream
 from scorer_service.access.gate import Gate
 from scorer_service.access.key_file import new_key, read_key
-from scorer_service.cli.listeners import remote_upstream
-from scorer_service.errors import SetupError
+from scorer_service.cli.listeners import remote_channel
+from scorer_service.client.channel import Channel, Metadata
+from scorer_service.errors import ScorerError, SetupError
 from scorer_service.rpc.server import serving
-from scorer_service.served_model import ServedModel
+from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import Settings
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -26,15 +25,15 @@ PRIVATE = {"host": "127.0.0.1", "grpc_port": 0, "tls_cert": None, "timeout_s": 1
 
 
 class Connection(NamedTuple):
-    upstream: Upstream
+    channel: Channel
     metadata: Metadata
 
     async def stream(
         self, work: Iterable[tuple[T, pb.EvaluateRequest]]
-    ) -> AsyncIterator[tuple[T, pb.EvaluateResponse | Refusal]]:
+    ) -> AsyncIterator[tuple[T, pb.EvaluateResponse | ScorerError]]:
         """Yield each item with its result as it comes, with enough in flight to fill batches."""
         waiting = iter(work)
-        running: dict[asyncio.Task[pb.EvaluateResponse | Refusal], T] = {}
+        running: dict[asyncio.Task[pb.EvaluateResponse | ScorerError], T] = {}
         try:
             while True:
                 for item, request in itertools.islice(waiting, IN_FLIGHT - len(running)):
@@ -43,17 +42,17 @@ class Connection(NamedTuple):
                     return
                 done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                 # Answers first: they are paid for, and a refusal may end the run.
-                for task in sorted(done, key=lambda task: isinstance(task.result(), Refusal)):
+                for task in sorted(done, key=lambda task: isinstance(task.result(), ScorerError)):
                     yield running.pop(task), task.result()
         finally:
             for task in running:
                 task.cancel()
 
-    async def _patiently(self, request: pb.EvaluateRequest) -> pb.EvaluateResponse | Refusal:
+    async def _patiently(self, request: pb.EvaluateRequest) -> pb.EvaluateResponse | ScorerError:
         while True:
             try:
-                return await self.upstream.evaluate(request, self.metadata)
-            except Refusal as refusal:
+                return await self.channel.evaluate(request, self.metadata)
+            except ScorerError as refusal:
                 if refusal.reason not in ("OVERLOADED", "RATE_LIMITED"):
                     return refusal
                 await asyncio.sleep(refusal.retry_after_s or 1)
@@ -62,8 +61,6 @@ class Connection(NamedTuple):
 def connect(settings: Settings) -> contextlib.AbstractAsyncContextManager[Connection]:
     """Call it before starting the event loop, so that Ctrl-C can interrupt a download."""
     if not settings.target:
-        from scorer_service.loading import load_model
-
         return _own_server(load_model(settings), settings)
     key = settings.api_key.get_secret_value() if settings.api_key else read_key(settings.data_dir)
     if key is None:
@@ -77,10 +74,10 @@ async def _remote(settings: Settings, target: str, key: str) -> AsyncIterator[Co
         "UNAUTHENTICATED": "it does not know this key; check SCORER_API_KEY",
         "UNAVAILABLE": "it is not available; SCORER_TARGET takes HOST:PORT of its gRPC port",
     }
-    async with _connection(partial(remote_upstream, settings, target), key) as connection:
+    async with _connection(partial(remote_channel, settings, target), key) as connection:
         try:
-            await connection.upstream.models(connection.metadata)
-        except Refusal as refusal:
+            await connection.channel.models(connection.metadata)
+        except ScorerError as refusal:
             problem = advice.get(refusal.reason, refusal)
             raise SetupError(f"cannot use the scorer at {target}: {problem}") from None
         yield connection
@@ -93,13 +90,13 @@ async def _own_server(model: ServedModel, settings: Settings) -> AsyncIterator[C
     async with (
         model.running(),
         serving(model, Gate(key), private) as listener,
-        _connection(partial(Upstream, listener.local_target, private.timeout_s), key) as connection,
+        _connection(partial(Channel, listener.local_target, private.timeout_s), key) as connection,
     ):
         yield connection
 
 
 @contextlib.asynccontextmanager
-async def _connection(dial: Callable[[], Upstream], key: str) -> AsyncIterator[Connection]:
+async def _connection(dial: Callable[[], Channel], key: str) -> AsyncIterator[Connection]:
     """A channel belongs to the event loop that makes it, so it is dialled only here."""
-    async with contextlib.aclosing(dial()) as upstream:
-        yield Connection(upstream, (("authorization", f"Bearer {key}"),))
+    async with contextlib.aclosing(dial()) as channel:
+        yield Connection(channel, (("authorization", f"Bearer {key}"),))

@@ -8,14 +8,13 @@ from typing import Annotated
 
 import typer
 
-from rest_bridge.refusal import Refusal
 from scorer_service.atomic_file import replacing
 from scorer_service.cli import files, labelled
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.connection import Connection, connect
 from scorer_service.cli.labelled import LabelledRow
 from scorer_service.cli.terminal import print_lines, print_table, progress
-from scorer_service.errors import SetupError
+from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.answers import Answer
 from scorer_service.quality.examples import report_groups
 from scorer_service.rpc.responses import read_answer
@@ -97,7 +96,7 @@ async def _ask(
     async with connecting as connection:
         with progress(len(rows)) as advance:
             async for index, result in connection.stream(enumerate(row.request for row in rows)):
-                if isinstance(result, Refusal):
+                if isinstance(result, ScorerError):
                     raise SetupError(f"{data}: line {rows[index].examples[0].line}: {result}")
                 model_id = result.model
                 answers[index] = result.answers

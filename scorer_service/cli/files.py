@@ -7,7 +7,6 @@ import typer
 
 from rest_bridge import system_one
 from rest_bridge.body import parse_json
-from rest_bridge.refusal import Refusal
 from rest_bridge.shapes import Json
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.questions import Request
@@ -67,7 +66,7 @@ def load_questions(path: Path) -> Json:
     """A System One `questions` map, checked as a request would be."""
     try:
         questions = parse_json(path.read_bytes())
-    except Refusal as refusal:
+    except ScorerError as refusal:
         raise SetupError(f"{path}: {str(refusal).replace('the body', 'the file')}") from None
     if isinstance(inner := questions.get("questions"), dict) and "type" not in inner:
         questions = inner  # A whole request was given.
@@ -76,7 +75,7 @@ def load_questions(path: Path) -> Json:
 
 
 def to_request(state: object, questions: object) -> pb.EvaluateRequest:
-    """For whichever model is served. Raises Refusal."""
+    """For whichever model is served. Raises ScorerError."""
     request = system_one.to_rpc({"model": "any", "state": state, "questions": questions})
     request.ClearField("model")
     return request
@@ -88,7 +87,5 @@ def checked_request(
     try:
         message = to_request(state, questions)
         return message, read_request(message)
-    except Refusal as refusal:
+    except ScorerError as refusal:
         raise SetupError(f"{where}: {refusal}") from None
-    except ScorerError as error:
-        raise SetupError(f"{where}: {error.field or 'the row'}: {error}") from None

@@ -10,8 +10,8 @@ from scorer_service.cli import files, labelled
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.terminal import print_lines, print_table, progress
 from scorer_service.errors import SetupError
-from scorer_service.judging.fits import Fits
-from scorer_service.quality.fit_files import add_fits, stored_fits
+from scorer_service.fits.files import add_fits, stored_fits
+from scorer_service.fits.fit import Fits
 from scorer_service.settings import load_settings
 
 
@@ -52,9 +52,9 @@ def fit(
     rows, notes = labelled.read_labelled(data, questions, column, options, first_level)
     out.mkdir(parents=True, exist_ok=True)
 
-    from scorer_service.loading import load_model
     from scorer_service.quality.fitting import Fitter
     from scorer_service.quality.report import figures, findings
+    from scorer_service.service.served_model import load_model
 
     served = load_model(settings)
     old_fits = stored_fits(out, served.basis)  # Refuses another model's now, not after the work.
@@ -62,7 +62,6 @@ def fit(
     fitter = Fitter(
         served.evaluator,
         examples,
-        heads=settings.engine != "vllm",
         for_types=type_temperature,
         stored_for_types=old_fits.by_kind,
     )

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Iterator
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from rest_bridge import app, listener, telemetry
-from rest_bridge.upstream import Upstream
+from scorer_service.address import join_address
+from scorer_service.client.channel import Channel
 from scorer_service.errors import SetupError
-from scorer_service.rpc.address import join_address
 from scorer_service.settings import Settings
 
 
@@ -32,12 +32,12 @@ def server_tls(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-def remote_upstream(settings: Settings, target: str) -> Upstream:
+def remote_channel(settings: Settings, target: str) -> Channel:
     if not settings.tls_ca:
-        return Upstream(target, settings.timeout_s)
+        return Channel(target, settings.timeout_s)
     with _explained("SCORER_TLS_CA must be a PEM file of certificates"):
         ssl.create_default_context(cafile=settings.tls_ca)
-    return Upstream(target, settings.timeout_s, settings.tls_ca.read_bytes())
+    return Channel(target, settings.timeout_s, settings.tls_ca.read_bytes())
 
 
 def url(settings: Settings, address: str) -> str:
@@ -46,13 +46,13 @@ def url(settings: Settings, address: str) -> str:
 
 @contextlib.asynccontextmanager
 async def bridging(
-    settings: Settings, upstream: Upstream, registry: CollectorRegistry, *, alone: bool
+    settings: Settings, channel: Channel, registry: CollectorRegistry, *, alone: bool
 ) -> AsyncIterator[int]:
     """Serve JSON, and yield the port. Beside a scorer, requests that reach it are logged there."""
     reporter = telemetry.Reporter(registry, log_forwarded=alone)
-    application = app.make_app(upstream, reporter, settings.upload_timeout_s)
+    application = app.make_app(channel, reporter, settings.upload_timeout_s)
     async with (
-        contextlib.aclosing(upstream),
+        contextlib.aclosing(channel),
         _listening(application, settings, settings.port, "JSON", "--port") as port,
     ):
         yield port

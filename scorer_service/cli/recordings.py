@@ -13,6 +13,7 @@ from scorer_service.cli.common import command
 from scorer_service.cli.keys import opened_store
 from scorer_service.cli.terminal import utc_time
 from scorer_service.errors import SetupError
+from scorer_service.v1 import scorer_pb2 as pb
 
 app = typer.Typer(
     help="Read the requests of recorded keys. Turn recording on with: scorer keys record NAME",
@@ -48,7 +49,8 @@ def export(
 
 
 def _row(recording: Recording) -> Json:
-    request, response = recording.request, recording.response
+    request = pb.EvaluateRequest.FromString(recording.request)
+    response = pb.EvaluateResponse.FromString(recording.response)
     return {
         "id": recording.request_id,
         "time": utc_time(recording.created_at),

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from rest_bridge import decisions, openai_decisions, system_one
-from rest_bridge.body import MAX_BODY_BYTES, parse_json
-from rest_bridge.shapes import Format
+from rest_bridge.body import parse_json
+from rest_bridge.shapes import Format, located
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.connection import connect
+from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.settings import load_settings
 
 
@@ -24,7 +25,7 @@ def score(
 
     Asks the server at SCORER_TARGET if that is set and --model is not; else loads the model.
     """
-    body = parse_json(file.read(MAX_BODY_BYTES + 1))
+    body = parse_json(file.read(MAX_REQUEST_BYTES + 1))
     format_: Format = decisions if "input" in body else system_one
     if decisions.is_openai_body(body):
         format_ = openai_decisions
@@ -32,9 +33,9 @@ def score(
     connection = connect(load_settings(model=model))
 
     async def run() -> str:
-        async with connection as (upstream, metadata):
-            return (await upstream.answer(format_, body, request, metadata)).model_dump_json(
-                indent=2
-            )
+        async with connection as (channel, metadata):
+            with located(format_, request):
+                response = await channel.evaluate(request, metadata)
+        return format_.from_rpc(body, response).model_dump_json(indent=2)
 
     typer.echo(asyncio.run(run()).encode())

@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 
 from rest_bridge import system_one
-from rest_bridge.upstream import Upstream
 from scorer_service.access.gate import Gate
 from scorer_service.access.key_file import first_start_key, key_path
 from scorer_service.access.store import Store
+from scorer_service.address import join_address, local_address
 from scorer_service.cli import listeners
 from scorer_service.cli.common import (
     HostOption,
@@ -23,9 +23,9 @@ from scorer_service.cli.common import (
     PortOption,
     stop_signal,
 )
-from scorer_service.rpc.address import join_address, local_address
+from scorer_service.client.channel import Channel
 from scorer_service.rpc.server import serving
-from scorer_service.served_model import ServedModel
+from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import Settings, load_settings
 
 
@@ -49,8 +49,6 @@ def serve(
             store.migrate()
         key = configured or first_start_key(store, settings.data_dir)
         gate = Gate(configured, store, settings.lease_s)
-        from scorer_service.loading import load_model  # Seconds of imports: after the quick checks.
-
         asyncio.run(_serve(settings, load_model(settings), gate, key, with_rest=not no_rest))
 
 
@@ -68,8 +66,8 @@ async def _serve(
         elif not settings.api_key:
             lines.append(f"The API key is in {key_path(settings.data_dir)}")
         if with_rest:
-            upstream = Upstream(scorer.local_target, settings.timeout_s)
-            bridge = listeners.bridging(settings, upstream, registry, alone=False)
+            channel = Channel(scorer.local_target, settings.timeout_s)
+            bridge = listeners.bridging(settings, channel, registry, alone=False)
             port = await stack.enter_async_context(bridge)
             lines.insert(1, f"JSON on {listeners.url(settings, join_address(settings.host, port))}")
             page = listeners.url(settings, local_address(settings.host, port))

@@ -1,1 +1,1 @@
-"""Token ids in, log-probabilities out. Nothing here knows about questions or transports."""
+"""Token ids in; log-probabilities and pooled hidden states out. It knows no questions."""

@@ -12,14 +12,23 @@ TokenIds = tuple[int, ...]
 Vector = NDArray[np.float32]
 
 
+class Tap(NamedTuple):
+    """The mean hidden state over a span of a prompt's own tokens."""
+
+    layer: int  # From 1. The last layer's output has passed the model's final norm.
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class Prompt:
     # The leading tokens that other prompts may repeat. Only these are cached. A request's prompts
     # hold one tuple between them, so that a long state is neither copied nor compared for each.
     shared: TokenIds
     own: TokenIds
-    labels: tuple[TokenIds, ...]
-    want_hidden: bool = False
+    labels: tuple[TokenIds, ...]  # With none, the pass stops at the deepest tap.
+    taps: tuple[Tap, ...] = ()
+    public: int = 0  # So many of the shared tokens hold no user's text, and serve every namespace.
 
     @property
     def token_ids(self) -> TokenIds:
@@ -31,11 +40,10 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Reading:
+class PromptResult:
     # For each label, the joint log-probability of its tokens over the whole vocabulary.
     log_probs: tuple[float, ...]
-    # The normalised last hidden state at the answer position, if the prompt asked for it.
-    hidden: Vector | None = None
+    pooled: tuple[Vector, ...] = ()  # One for each tap.
 
 
 class Batch(NamedTuple):
@@ -58,10 +66,12 @@ class Trace:
 
 
 class Engine(Protocol):
+    layers: int  # How many can be tapped. None can where the hidden states are out of reach.
+
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
-    ) -> list[Reading]:
-        """Return a reading for each prompt, or raise ScorerError.
+    ) -> list[PromptResult]:
+        """Return a result for each prompt, or raise ScorerError.
 
         Work is shared and cached only within a namespace. Cancelling the call stops its work.
         """
@@ -72,7 +82,7 @@ class Engine(Protocol):
 @functools.lru_cache(256)
 def label_branches(labels: tuple[TokenIds, ...]) -> Mapping[TokenIds, list[int]]:
     """Map each distinct label prefix, shorter ones first, to the tokens that can follow it."""
-    branches: dict[TokenIds, list[int]] = {}
+    branches: dict[TokenIds, list[int]] = {(): []}
     for label in labels:
         for length, token in enumerate(label):
             following = branches.setdefault(label[:length], [])

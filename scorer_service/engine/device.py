@@ -2,43 +2,38 @@
 
 import contextlib
 import ctypes
+import os
 import platform
+import shutil
+import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from scorer_service.errors import SetupError
-
 OMP_PAUSE_SOFT = 1
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise SetupError(
-            f"SCORER_DEVICE is {name}, but torch sees {torch.cuda.device_count()} CUDA devices"
-        )
-    return device
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        return torch.bfloat16 if has_bfloat16(device) else torch.float32
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+# oneDNN keeps generated code for each shape that it meets. Its own limit lets that reach 650 MB.
+KEPT_KERNELS = 192
 
 
 def has_bfloat16(device: torch.device) -> bool:
     """Whether bf16 products run in hardware. Emulated, they are slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu":
+        return device.type == "meta" or torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
-def keep_freed_memory() -> None:
-    """By default glibc returns each layer's temporaries to the kernel, and faults them in again."""
+def can_compile() -> bool:
+    """Triton builds a small launcher in C for its GPU kernels."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+def tune_host_memory() -> None:
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(KEPT_KERNELS))
+    # By default glibc returns each layer's temporaries to the kernel, and faults them in again.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for option, mebibytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):

@@ -1,21 +1,29 @@
-"""One request inside a local engine: the positions to read, and the values read so far."""
+"""One request inside an engine: the positions to look up, and the values found so far."""
 
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from scorer_service.engine.contract import Prompt, Reading, TokenIds, Trace, Vector, label_branches
+from scorer_service.engine.contract import (
+    Prompt,
+    PromptResult,
+    Tap,
+    TokenIds,
+    Trace,
+    Vector,
+    label_branches,
+)
 
 
 @dataclass(eq=False)
-class Read:
+class Lookup:
     """The next-token distribution after a prompt and a label prefix."""
 
     next_tokens: list[int]
-    want_hidden: bool
-    log_probs: dict[int, float] | None = None
-    hidden: Vector | None = None
+    taps: list[Tap]  # Their spans count from the start of the prompt.
+    log_probs: dict[int, float] = field(default_factory=dict)
+    pooled: dict[Tap, Vector] = field(default_factory=dict)  # Summed over the chunks so far.
 
 
 class Job:
@@ -25,28 +33,28 @@ class Job:
         self.prompts = prompts
         self.namespace = namespace
         self.trace = trace or Trace()
-        self.reads = [_reads_for(prompt) for prompt in prompts]
-        self.future: Future[list[Reading]] = Future()
+        self.lookups = [_lookups_for(prompt) for prompt in prompts]
+        self.future: Future[list[PromptResult]] = Future()
         self.waiting_since = time.monotonic()  # Its arrival, or its last chunk.
 
-    def readings(self) -> list[Reading]:
+    def results(self) -> list[PromptResult]:
         return [
-            Reading(tuple(_joint(label, reads) for label in prompt.labels), reads[()].hidden)
-            for prompt, reads in zip(self.prompts, self.reads, strict=True)
+            PromptResult(
+                tuple(_joint(label, lookups) for label in prompt.labels),
+                tuple(lookups[()].pooled[tap] for tap in lookups[()].taps),
+            )
+            for prompt, lookups in zip(self.prompts, self.lookups, strict=True)
         ]
 
 
-def _reads_for(prompt: Prompt) -> dict[TokenIds, Read]:
+def _lookups_for(prompt: Prompt) -> dict[TokenIds, Lookup]:
+    shared = len(prompt.shared)
+    taps = [Tap(layer, shared + start, shared + stop) for layer, start, stop in prompt.taps]
     return {
-        prefix: Read(next_tokens, want_hidden=prompt.want_hidden and not prefix)
+        prefix: Lookup(next_tokens, [] if prefix else taps)
         for prefix, next_tokens in label_branches(prompt.labels).items()
     }
 
 
-def _joint(label: TokenIds, reads: dict[TokenIds, Read]) -> float:
-    total = 0.0
-    for length, token in enumerate(label):
-        log_probs = reads[label[:length]].log_probs
-        assert log_probs is not None
-        total += log_probs[token]
-    return total
+def _joint(label: TokenIds, lookups: dict[TokenIds, Lookup]) -> float:
+    return sum(lookups[label[:length]].log_probs[token] for length, token in enumerate(label))

@@ -1,60 +1,83 @@
 """Chooses and starts an engine that runs in this process."""
 
+import gc
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
-from scorer_service.engine.device import dismiss_openmp_threads, keep_freed_memory
+from scorer_service.engine import check
+from scorer_service.engine.device import dismiss_openmp_threads, tune_host_memory
+from scorer_service.engine.hooks.attention import Unsupported
+from scorer_service.engine.hooks.dense import speed_up
+from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.reference import ReferenceRunner
 from scorer_service.engine.scheduler import Runner, Scheduler
-from scorer_service.engine.tree.decoder import Decoder, why_unsupported
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
 # Enough rows to keep the matrix products efficient, and no more: short requests wait for a chunk.
-BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
-MOST_QUEUE_TOKENS = 2**18
-# What two cores get through in one to two minutes, so that admitted work meets its deadline.
-CPU_QUEUE_FLOP = 40e12
-
-
-def default_queue_tokens(device: torch.device, parameters: int) -> int:
-    if device.type == "cuda":
-        return MOST_QUEUE_TOKENS
-    return min(int(CPU_QUEUE_FLOP / (2 * parameters)), MOST_QUEUE_TOKENS)
-
-
-def choose_engine(wanted: str, config: Any) -> str:
-    reason = why_unsupported(config)
-    if wanted == "tree" and reason:
-        raise SetupError(f"the tree engine cannot run this model: {reason}. Use SCORER_ENGINE=auto")
-    if wanted != "auto":
-        return wanted
-    if reason:
-        logger.info("using the reference engine, as tree cannot run this model: %s", reason)
-        return "reference"
-    logger.info("using the tree engine, which supports this %s model", config.model_type)
-    return "tree"
+BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
+CPU_CACHE_BYTES = 2**30
+# Of a GPU's free memory. The rest is for the requests that are running.
+GPU_CACHE_SHARE = 0.5
 
 
 def start_engine(
-    name: str,
-    model: PreTrainedModel,
-    device: torch.device,
-    batch_tokens: int | None,
-    cache_bytes: int,
-) -> Scheduler:
-    """The engine takes `model` apart or alters it."""
-    runner: Runner
-    if name == "tree":
-        runner = TreeRunner(Decoder(model, device), cache_bytes)
+    wanted: str,
+    load: Callable[[], Any],
+    batch_tokens: int | None = None,
+    cache_bytes: int | None = None,
+) -> tuple[Scheduler, str]:
+    """The engine and its name. `load` returns a new model on its device at each call."""
+    model = load()
+    device = model.device
+    tune_host_memory()
+    runner: Runner | str = "it was asked for"
+    if wanted != "reference":
+        runner = check.why_unsupported(model.config.get_text_config()) or _checked_tree(model)
+    if isinstance(runner, TreeRunner):
+        runner.tree.cache_bytes = _default_cache(device) if cache_bytes is None else cache_bytes
+        name = "tree"
     else:
-        runner = ReferenceRunner(model, device)
+        refuse_unless_auto(wanted, str(runner))
+        if wanted != "reference":
+            logger.warning("using the slower reference engine for this model, because %s", runner)
+            del model  # The attempt has altered it.
+            gc.collect()
+            model = load()
+        runner, name = ReferenceRunner(model), "reference"
+    dismiss_openmp_threads()
+    return Scheduler(runner, batch_tokens or BATCH_TOKENS[device.type]), name
+
+
+def refuse_unless_auto(wanted: str, reason: str | None) -> None:
+    if reason and wanted == "tree":
+        raise SetupError(
+            f"the tree engine cannot run this model, because {reason}. Use SCORER_ENGINE=auto"
+        )
+
+
+def _checked_tree(model: Any) -> TreeRunner | str:
+    """Or why there is none."""
+    vocabulary, dtype = model.config.get_text_config().vocab_size, model.dtype
+    try:
+        speed_up(model.get_decoder())
+        expected = check.awkward_results(ReferenceRunner(model), vocabulary)
+        runner = TreeRunner(HookedModel(model), CPU_CACHE_BYTES)
+        found = check.awkward_results(runner, vocabulary)
+    except Unsupported as error:
+        return str(error)
+    except Exception as error:  # The prompts are ours, so the message holds no user's text.
+        return f"its check failed with {type(error).__name__}: {str(error)[:300]}"
+    return check.why_different(found, expected, dtype) or runner
+
+
+def _default_cache(device: torch.device) -> int:
     if device.type == "cpu":
-        keep_freed_memory()
-        dismiss_openmp_threads()
-    return Scheduler(runner, batch_tokens or BATCH_TOKENS[device.type])
+        return CPU_CACHE_BYTES
+    torch.cuda.empty_cache()
+    return int(torch.cuda.mem_get_info(device)[0] * GPU_CACHE_SHARE)

@@ -2,45 +2,30 @@
 
 from collections import deque
 from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from scorer_service.engine.contract import Prompt, TokenIds
 from scorer_service.engine.device import forward_pass
-from scorer_service.engine.head import VocabularyHead, fill_reads
-from scorer_service.engine.job import Job, Read
-
-
-class _LastPositionHead(nn.Module):
-    """Stands in for the output layer, so the model's own logit scaling and caps still apply."""
-
-    def __init__(self, output: nn.Linear) -> None:
-        super().__init__()
-        self.head = VocabularyHead(output.weight, output.bias)
-        self.hidden = torch.empty(0)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        self.hidden = hidden[:, -1].clone()
-        return self.head.forward(hidden[:, -1:])
+from scorer_service.engine.job import Job, Lookup
+from scorer_service.engine.outputs import decoder_layers, give_logits_in_float32, tapping, to_host
 
 
 class ReferenceRunner:
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
-        self._device = device
-        self._model: nn.Module = model
-        self._model.to(device)
-        self._head = _LastPositionHead(model.get_output_embeddings())
-        model.set_output_embeddings(self._head)
-        self._passes: dict[Job, deque[tuple[Prompt, TokenIds, Read]]] = {}
+    def __init__(self, model: Any) -> None:
+        give_logits_in_float32(model)
+        self._model = model
+        self.layers = len(decoder_layers(model))
+        self._passes: dict[Job, deque[tuple[Prompt, TokenIds, Lookup]]] = {}
         self._remaining: dict[Job, int] = {}
 
     def admit(self, job: Job) -> None:
         self._passes[job] = deque(
-            (prompt, prefix, read)
-            for prompt, reads in zip(job.prompts, job.reads, strict=True)
-            for prefix, read in reads.items()
+            (prompt, prefix, lookup)
+            for prompt, lookups in zip(job.prompts, job.lookups, strict=True)
+            for prefix, lookup in lookups.items()
         )
         self._remaining[job] = sum(p.length + len(prefix) for p, prefix, _ in self._passes[job])
 
@@ -50,19 +35,28 @@ class ReferenceRunner:
     def run(self, shares: Mapping[Job, int]) -> None:
         """A prompt cannot be split here, so each job advances by one whole pass."""
         for job in shares:
-            if not self._passes[job]:
-                continue
-            prompt, prefix, read = self._passes[job][0]
-            with forward_pass():
-                token_ids = torch.tensor([prompt.token_ids + prefix], device=self._device)
-                logits = self._model(input_ids=token_ids, use_cache=False).logits[0, -1]
-                fill_reads([read], logits.log_softmax(-1)[read.next_tokens], self._head.hidden)
-            self._passes[job].popleft()
-            self._remaining[job] -= prompt.length + len(prefix)
-            job.trace.computed_tokens += prompt.length + len(prefix)
+            if self._passes[job]:
+                prompt, prefix, lookup = self._passes[job][0]
+                self._look_up(prompt.token_ids + prefix, lookup)
+                self._passes[job].popleft()
+                self._remaining[job] -= prompt.length + len(prefix)
+                job.trace.computed_tokens += prompt.length + len(prefix)
 
     def release(self, job: Job) -> None:
         del self._passes[job], self._remaining[job]
 
     def drop_cache(self) -> None:
         """Nothing is kept between passes."""
+
+    @forward_pass()
+    def _look_up(self, token_ids: TokenIds, lookup: Lookup) -> None:
+        hidden: dict[int, Tensor] = {}
+        inputs = torch.tensor([token_ids], device=self._model.device)
+        last = torch.tensor([-1], device=inputs.device)  # Given a count, some layers skip rows.
+        with tapping(self._model, {tap.layer for tap in lookup.taps}, hidden.__setitem__):
+            logits = self._model(input_ids=inputs, use_cache=False, logits_to_keep=last).logits
+        values = to_host(logits[0, -1].float().log_softmax(-1)[lookup.next_tokens])
+        lookup.log_probs = dict(zip(lookup.next_tokens, values.tolist(), strict=True))
+        for tap in lookup.taps:
+            span = hidden[tap.layer][tap.start : tap.stop]
+            lookup.pooled[tap] = to_host(span.float().mean(0)).numpy()

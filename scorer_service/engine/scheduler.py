@@ -11,7 +11,7 @@ from concurrent.futures import InvalidStateError
 from typing import Protocol
 
 from scorer_service.engine.batching import share_chunk
-from scorer_service.engine.contract import Batch, Prompt, Reading, Trace
+from scorer_service.engine.contract import Batch, Prompt, PromptResult, Trace
 from scorer_service.engine.job import Job
 from scorer_service.errors import Reason, ScorerError, log_fault
 
@@ -24,10 +24,12 @@ SMALLEST_CHUNK_TOKENS = 16
 class Runner(Protocol):
     """A model that works through jobs in steps. Only the scheduler's thread calls it."""
 
+    layers: int
+
     def admit(self, job: Job) -> None: ...
 
     def remaining_tokens(self, job: Job) -> int:
-        """Zero once all of the job's reads are filled."""
+        """Zero once all of the job's lookups are filled."""
 
     def run(self, shares: Mapping[Job, int]) -> None:
         """Advance each job by about its share of tokens, and add them to its trace.
@@ -41,11 +43,21 @@ class Runner(Protocol):
     def drop_cache(self) -> None: ...
 
 
+def run_alone(runner: Runner, job: Job, chunk_tokens: int) -> list[PromptResult]:
+    """Without a scheduler, on the calling thread."""
+    runner.admit(job)
+    while runner.remaining_tokens(job):
+        runner.run({job: chunk_tokens})
+    runner.release(job)
+    return job.results()
+
+
 class Scheduler:
     """An Engine that merges waiting requests into chunks for a Runner."""
 
     def __init__(self, runner: Runner, batch_tokens: int) -> None:
         self._runner = runner
+        self.layers = runner.layers
         self._batch_tokens = batch_tokens
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         # Oldest first, each with the most tokens that it may run at once.
@@ -55,7 +67,7 @@ class Scheduler:
 
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
-    ) -> list[Reading]:
+    ) -> list[PromptResult]:
         job, arrived = Job(prompts, namespace, trace), time.monotonic()
         self._arrivals.put(job)
         try:
@@ -109,10 +121,10 @@ class Scheduler:
             elif tokens := self._runner.remaining_tokens(job):
                 remaining[job] = tokens
             else:
-                self._retire(job, job.readings())
+                self._retire(job, job.results())
         return remaining
 
-    def _retire(self, job: Job, outcome: list[Reading] | ScorerError | None = None) -> None:
+    def _retire(self, job: Job, outcome: list[PromptResult] | ScorerError | None = None) -> None:
         del self._active[job]
         with contextlib.suppress(InvalidStateError):  # The caller may cancel at any moment.
             if isinstance(outcome, ScorerError):

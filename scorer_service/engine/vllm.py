@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from scorer_service.engine.contract import Prompt, Reading, TokenIds, Trace
-from scorer_service.engine.job import Job, Read
+from scorer_service.engine.contract import Prompt, PromptResult, TokenIds, Trace
+from scorer_service.engine.job import Job, Lookup
 from scorer_service.errors import Reason, ScorerError
 
 MOST_IDS = 128  # vLLM's cap on logprob_token_ids.
@@ -37,10 +37,12 @@ COMPLETION = {
 class _Query(NamedTuple):
     token_ids: TokenIds
     wanted: list[int]
-    read: Read
+    lookup: Lookup
 
 
 class VllmEngine:
+    layers = 0
+
     def __init__(self, url: str, api_key: str | None, concurrency: int, model: str = "") -> None:
         """Connects on first use. `model` is the upstream's name for it."""
         self._url = url.rstrip("/").removesuffix("/v1")
@@ -52,9 +54,9 @@ class VllmEngine:
 
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
-    ) -> list[Reading]:
+    ) -> list[PromptResult]:
         job, started = Job(prompts, namespace, trace), time.monotonic()
-        queries, count = _queries(job), sum(map(len, job.reads))
+        queries, count = _queries(job), sum(map(len, job.lookups))
 
         async def work() -> None:
             for query in queries:
@@ -69,7 +71,7 @@ class VllmEngine:
             raise failures.exceptions[0] from None
         finally:
             job.trace.compute_s = time.monotonic() - started
-        return job.readings()
+        return job.results()
 
     async def aclose(self) -> None:
         if self._session:
@@ -114,16 +116,18 @@ class VllmEngine:
         if not all(map(_is_log_prob, found.values())):
             problem = "vLLM gave a value that is not a finite log-probability"
             raise ScorerError(Reason.ENGINE_FAILURE, problem)
-        query.read.log_probs = (query.read.log_probs or {}) | found
+        query.lookup.log_probs |= found
         job.trace.computed_tokens += len(query.token_ids)
 
 
 def _queries(job: Job) -> Iterator[_Query]:
     """Made one by one, as each holds a copy of its prompt."""
-    for prompt, reads in zip(job.prompts, job.reads, strict=True):
-        for prefix, read in reads.items():
-            for start in range(0, len(read.next_tokens), MOST_IDS):
-                yield _Query(prompt.token_ids + prefix, read.next_tokens[start:][:MOST_IDS], read)
+    for prompt, lookups in zip(job.prompts, job.lookups, strict=True):
+        for prefix, lookup in lookups.items():
+            for start in range(0, len(lookup.next_tokens), MOST_IDS):
+                yield _Query(
+                    prompt.token_ids + prefix, lookup.next_tokens[start:][:MOST_IDS], lookup
+                )
 
 
 def _is_log_prob(value: Any) -> bool:

@@ -1,1 +1,1 @@
-"""Questions to prompts, and readings to answers. No transport and no tensors."""
+"""Questions to prompts, and results to answers. No transport and no tensors."""

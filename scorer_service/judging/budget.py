@@ -1,10 +1,12 @@
 """Counts a request's tokens while its prompts are built, and refuses it as early as possible."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from scorer_service.engine.contract import Prompt
 from scorer_service.errors import Reason, ScorerError
-from scorer_service.judging.questions import MAX_DISTINCT_TOKENS, Request
+from scorer_service.intake.limits import MAX_DISTINCT_TOKENS
+from scorer_service.judging.questions import Request
 
 
 class TokenLimits(NamedTuple):
@@ -25,15 +27,15 @@ class Budget:
         problem = f"is over {self._sequence_limit} tokens, the limit for this model's context"
         return ScorerError(Reason.TOO_MANY_TOKENS, f"the text {problem}", field)
 
-    def check_length(self, index: int, prompt: Prompt, state_alone: int) -> None:
-        """`state_alone` is the length of a prompt with the state and no question."""
-        tokens = prompt.length + max(map(len, prompt.labels)) - 1
+    def check_length(self, index: int, prompt: Prompt, state_alone: Callable[[], int]) -> None:
+        """`state_alone` gives the length of a prompt with the state and no question."""
+        tokens = prompt.length + max(map(len, prompt.labels), default=1) - 1
         if tokens > self._sequence_limit:
             raise ScorerError(
                 Reason.TOO_MANY_TOKENS,
                 f"the prompt for question {index + 1}, with the state, has {tokens} tokens; "
                 f"the limit for this model's context is {self._sequence_limit}",
-                "state" if state_alone > self._sequence_limit else f"questions[{index}]",
+                "state" if state_alone() > self._sequence_limit else f"questions[{index}]",
             )
 
     def add(self, prompt: Prompt) -> None:

@@ -30,8 +30,12 @@ class ChatTokenizer:
 
     def __init__(self, source: Any) -> None:
         """`source` is a transformers tokenizer."""
-        if not source.chat_template or not hasattr(source, "backend_tokenizer"):
-            raise SetupError("the model needs a chat template and a tokenizer.json")
+        if not source.chat_template:
+            raise SetupError(
+                "the model has no chat template; name a file with SCORER_CHAT_TEMPLATE"
+            )
+        if not hasattr(source, "backend_tokenizer"):
+            raise SetupError("the model needs a tokenizer.json")
         self._source = source
         self._channel = answer_channel(source)
         self._after = around_message(source, ())[1] + self._channel

@@ -1,14 +1,7 @@
 """A checked request, with all content as the text that the model will read."""
 
 import enum
-from dataclasses import dataclass
-
-MAX_REQUEST_BYTES = 2 * 2**20
-MAX_JSON_DEPTH = 64
-MAX_QUESTIONS = 1024
-MAX_OPTIONS = 255
-MAX_LEVELS = 10
-MAX_DISTINCT_TOKENS = 2**20
+from dataclasses import dataclass, field
 
 
 class Kind(enum.StrEnum):
@@ -32,6 +25,8 @@ class Question:
     kind: Kind
     instructions: str
     options: tuple[Option, ...]  # Yes comes before No, and levels run from low to high.
+    # Shown with no line quoted, as the fits of format 1 were made. No request can set it.
+    verbatim: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -41,3 +36,4 @@ class Request:
     temperature: float = 1.0
     max_tokens: int | None = None  # The caller's own limit on the tokens of all prompts.
     returns_prompts: bool = False
+    readout: str | None = None  # Naming one sets the fits aside.

@@ -18,10 +18,6 @@ ANSWER_OPENING = "Answer:"
 YES, NO = "Yes", "No"
 NO_INSTRUCTIONS = "Which answer fits the text best?"
 
-HEAD_OPENING = "Question"
-HEAD_CLOSING = "."
-HEAD_ANSWER_OPENING = "In one word, the answer is"
-
 _BREAKS = r"\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
 _BLANKS = rf"(?:[^\S{_BREAKS}]|[\u200b-\u200f\u2060\ufeff])*+"
 _OUR_LINES = (
@@ -34,14 +30,16 @@ _POSING_AS_A_SIDE = re.compile(rf"([{_BREAKS}])(?={_BLANKS}(?:{_OUR_LINES}|{YES}
 
 def quoted(question: Question) -> Question:
     """The question with no line that could pass for one of the prompt's own."""
+    if question.verbatim:
+        return question
     pattern = _POSING_AS_A_SIDE if question.kind is Kind.YES_NO else _POSING
     options = tuple(
-        Option(_quote(option.name), _quote(option.description)) for option in question.options
+        Option(quote(option.name), quote(option.description)) for option in question.options
     )
-    return replace(question, instructions=_quote(question.instructions, pattern), options=options)
+    return replace(question, instructions=quote(question.instructions, pattern), options=options)
 
 
-def _quote(text: str, posing: re.Pattern[str] = _POSING) -> str:
+def quote(text: str, posing: re.Pattern[str] = _POSING) -> str:
     return text if text.isprintable() else posing.sub(r"\1> ", text)
 
 
@@ -65,16 +63,18 @@ def message(state: str, question: Question) -> str:
 
 
 def state_part(state: str) -> str:
-    return f': "{_quote(state)}"\n\nQuestion'
+    return f': "{quote(state)}"\n\nQuestion'
 
 
 def question_part(question: Question) -> str:
     labels = labels_for(question)
     if question.kind is Kind.YES_NO:
-        lines = [_line(option) for option in question.options if option.description]
+        lines = [option_line(option) for option in question.options if option.description]
         lines.append(" or ".join(labels))
     else:
-        lines = [f"{label}. {_line(o)}" for label, o in zip(labels, question.options, strict=True)]
+        lines = [
+            f"{label}. {option_line(o)}" for label, o in zip(labels, question.options, strict=True)
+        ]
         lines = ["Options:", *lines, "Pick one"]
     return "\n".join([f": {question.instructions or NO_INSTRUCTIONS}", *lines])
 
@@ -99,22 +99,7 @@ def worked_examples() -> list[tuple[str, str]]:
     ]
 
 
-def head_question_part(question: Question) -> str:
-    """No letters: the hidden state should hold an option's meaning, not its place."""
-    lines = [f"- {_line(option)}" for option in question.options]
-    return "\n".join([f": {question.instructions or NO_INSTRUCTIONS}", *lines, "", "Text"])
-
-
-def head_state_part(state: str) -> str:
-    return _quote(f":\n{state}") + "\n\nAnswer"
-
-
-def head_label_parts(question: Question) -> list[str]:
-    """Each option as the next word, behind a colon that makes the seam."""
-    return [f": {_line(option)[:100]}" for option in question.options]
-
-
-def _line(option: Option) -> str:
+def option_line(option: Option) -> str:
     text = ": ".join(filter(None, [option.name, option.description]))
     # Indented, a second line cannot pass for another option.
     return "\n   ".join(text.splitlines())

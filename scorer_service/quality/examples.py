@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from textwrap import shorten
 from typing import NamedTuple
 
+from scorer_service.judging.ordering import canonical
 from scorer_service.judging.questions import Kind, Question
-from scorer_service.judging.readouts import canonical
 
 # Below this, a question is reported together with the others that have its id.
 MIN_GROUP_ROWS = 10

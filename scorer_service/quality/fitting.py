@@ -9,22 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from scorer_service.errors import ScorerError, SetupError
-from scorer_service.judging.answers import Answer
-from scorer_service.judging.evaluator import Evaluator, Plan
-from scorer_service.judging.fits import (
+from scorer_service.fits.fit import (
     Correction,
     Fit,
     Fits,
-    Floats,
     Method,
     row_hash,
     state_digest,
 )
+from scorer_service.judging.answers import Answer
+from scorer_service.judging.ordering import canonical, places_in
 from scorer_service.judging.questions import Kind, Question, Request
-from scorer_service.judging.readouts import Readout, canonical, first_shown, mean_scores, view_of
+from scorer_service.judging.readouts.base import Floats
 from scorer_service.quality import selection
 from scorer_service.quality.examples import Example, by_question, option_names
 from scorer_service.quality.metrics import Metrics, Outcome, measure
+from scorer_service.service.evaluator import Evaluator, Plan
 
 MIN_ROWS = 20
 FEW_ROWS_FOR_AN_OPTION = 5
@@ -64,16 +64,12 @@ class Fitter:
         self,
         evaluator: Evaluator,
         examples: Sequence[Example],
-        heads: bool = True,
         for_types: bool = False,
         stored_for_types: Mapping[Kind, Fit] | None = None,
     ) -> None:
-        """`heads` needs an engine that returns hidden states.
-
-        `for_types` also fits a temperature for each type, which replaces a stored one.
-        """
+        """`for_types` also fits a temperature for each type, which replaces a stored one."""
         self._evaluator = evaluator
-        self._heads = heads
+        self._heads = "head" in evaluator.readouts
         self._for_types = for_types
         self._stored_for_types = stored_for_types or {}
         self.report = FitReport()
@@ -112,10 +108,10 @@ class Fitter:
             # A repeated state would sit in a training fold and a held-out one at once.
             unique = {state_digest(example.state): example for example in group}.values()
             repeats += len(group) - len(unique)
-            asked = first_shown(group[0].question, self._evaluator.readout)
+            asked = self._evaluator.readouts[self._evaluator.readout].arrange(group[0].question)
             groups.append(
                 [
-                    e._replace(question=asked, label=view_of(e.question, asked).places[e.label])
+                    e._replace(question=asked, label=places_in(asked, e.question)[e.label])
                     for e in unique
                 ]
             )
@@ -139,28 +135,25 @@ class Fitter:
         return [group for group in groups if len(group) >= MIN_ROWS]
 
     def _plans(self, example: Example, with_head: bool) -> list[Plan]:
-        request = Request(example.state, (example.question,))
-        readouts = [self._evaluator.readout, *([Readout.HEAD] if with_head and self._heads else [])]
+        asked = example.state, (example.question,)
+        readouts = [self._evaluator.readout, *(["head"] if with_head and self._heads else [])]
         try:
-            return [self._evaluator.plan(request, readout) for readout in readouts]
+            return [self._evaluator.plan(Request(*asked, readout=readout)) for readout in readouts]
         except ScorerError as error:
             raise SetupError(f"line {example.line}: {error}") from None
 
     async def _observe(self, group: list[Example], advance: Callable[[int], None]) -> _Observed:
-        scores: list[list[float]] = []
+        scores: list[Floats] = []
         hidden: list[Floats] = []
         masses: dict[bool, list[float]] = {False: [], True: []}
         for start in range(0, len(group), ROWS_AT_ONCE):
             batch = group[start : start + ROWS_AT_ONCE]
             plans = [plan for e in batch for plan in self._plans(e, len(group) >= MIN_ROWS)]
-            results = await asyncio.gather(*(self._evaluator.read(plan, "fit") for plan in plans))
-            for plan, [readings] in zip(plans, results, strict=True):
-                [item] = plan.questions
-                masses[item.readout is Readout.HEAD].append(item.label_mass(readings))
-                if readings[0].hidden is not None:
-                    hidden.append(readings[0].hidden)
-                else:
-                    scores.append(mean_scores(item.views, readings))
+            ran = await asyncio.gather(*(self._evaluator.run(plan, "fit") for plan in plans))
+            for plan, results in zip(plans, ran, strict=True):
+                reading = plan.questions[0].reading
+                masses[not reading.from_labels].append(reading.label_mass(results))
+                (scores if reading.from_labels else hidden).append(reading.values(results))
             advance(len(batch))
         temperature = self._evaluator.temperatures.for_kind(group[0].question.kind)
         labels = np.array([example.label for example in group])
@@ -187,7 +180,8 @@ class Fitter:
         held_out = selection.held_out(rows, correction.method)
         after = measure(observed.outcomes(held_out, correction.method), wanted_precision)
         self.report.questions.append(QuestionReport(name, correction.method, before, after))
-        return Fit(name, correction, _hashes(examples), question)
+        readout = "head" if correction.method is Method.HEAD else self._evaluator.readout
+        return Fit(name, correction, _hashes(examples), question, readout)
 
     def _safe_methods(self, name: str, question: Question, rows: selection.Rows) -> list[Method]:
         counts = dict(
@@ -233,7 +227,7 @@ class Fitter:
             f"It applies to every {kind} question that has no fit of its own."
         )
         hashes = _hashes([example for group in observed for example in group.examples])
-        return Fit(kind, correction, hashes), without_each
+        return Fit(kind, correction, hashes, readout=self._evaluator.readout), without_each
 
 
 def _hashes(examples: Sequence[Example]) -> frozenset[str]:

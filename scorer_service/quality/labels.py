@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from scorer_service.judging.questions import Kind, Question
-from scorer_service.tables.table import folded
+from scorer_service.spelling import folded
 
 YES_NO_LABELS = {
     **dict.fromkeys(("yes", "y", "true", "t", Decimal(1)), 0),

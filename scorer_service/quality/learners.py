@@ -9,7 +9,8 @@ from scipy.special import log_softmax
 from sklearn.linear_model import RidgeCV
 from sklearn.preprocessing import StandardScaler
 
-from scorer_service.judging.fits import Correction, Floats, Method
+from scorer_service.fits.fit import Correction, Method
+from scorer_service.judging.readouts.base import Floats
 
 Labels = NDArray[np.int64]
 Learner = Callable[[Floats, Labels, int], Correction]

@@ -9,7 +9,8 @@ from scipy.special import log_softmax
 from scipy.stats import t as student_t
 from sklearn.model_selection import KFold, PredefinedSplit
 
-from scorer_service.judging.fits import Correction, Floats, Method
+from scorer_service.fits.fit import Correction, Method
+from scorer_service.judging.readouts.base import Floats
 from scorer_service.quality import learners
 from scorer_service.quality.learners import Labels
 

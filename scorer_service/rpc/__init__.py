@@ -1,1 +1,1 @@
-"""The gRPC server."""
+"""The gRPC server: messages to requests, answers to messages, and reasons to codes."""

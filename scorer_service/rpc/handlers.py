@@ -11,10 +11,11 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from scorer_service.errors import Reason, ScorerError, log_fault
-from scorer_service.rpc.call import Call, read_call
+from scorer_service.rpc.metadata import read_call
 from scorer_service.rpc.servicer import Receive, Servicer
 from scorer_service.rpc.status import abort
 from scorer_service.rpc.telemetry import Telemetry
+from scorer_service.service.call import Call
 from scorer_service.settings import Settings
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -30,7 +31,7 @@ def service_handler(servicer: Servicer, telemetry: Telemetry, settings: Settings
 
     def wrap(name: str, method: Method, request_type: type[Message]) -> Any:
         async def handle(_: object, context: Any) -> bytes:
-            call = read_call(name, context.invocation_metadata(), proxy_secret)
+            call = read_call(context.invocation_metadata(), proxy_secret)
             started, status = time.monotonic(), "CANCELLED"
             trailers = (("x-request-id", call.trace.request_id),)
             try:
@@ -48,7 +49,7 @@ def service_handler(servicer: Servicer, telemetry: Telemetry, settings: Settings
                 status = failure.reason
                 await abort(context, failure, trailers)
             finally:
-                telemetry.report(call, status, time.monotonic() - started)
+                telemetry.report(name, call, status, time.monotonic() - started)
 
         # On the wire this is the same as a unary call, but the handler starts before the message
         # has arrived. gRPC would wait for it without limit, and report a bad one as UNKNOWN.

@@ -1,17 +1,12 @@
 """Checks an EvaluateRequest. Every caller passes through here, whatever its transport."""
 
-import itertools
 import json
 import math
 from collections.abc import Iterable, Sized
 
-import jiter
-
-from scorer_parsing.nesting import has_container, levels
 from scorer_service.errors import Reason, ScorerError
-from scorer_service.judging import questions as limits
+from scorer_service.intake import limits, strict_json
 from scorer_service.judging.questions import Kind, Option, Question, Request
-from scorer_service.judging.readouts import Readout
 from scorer_service.judging.wording import NO, PROMPT_FORMAT_VERSION, YES
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -34,14 +29,15 @@ def read_request(message: pb.EvaluateRequest) -> Request:
         temperature,
         message.max_request_tokens or None,
         message.return_prompt_token_ids,
+        _readout(message),
     )
 
 
-def read_readout(message: pb.EvaluateRequest) -> Readout | None:
+def _readout(message: pb.EvaluateRequest) -> str | None:
     allowed = {
         pb.READOUT_UNSPECIFIED: None,
-        pb.READOUT_PLAIN: Readout.PLAIN,
-        pb.READOUT_BALANCED: Readout.BALANCED,
+        pb.READOUT_PLAIN: "plain",
+        pb.READOUT_BALANCED: "balanced",
     }
     if message.readout not in allowed:
         raise _invalid("readout", "must be READOUT_PLAIN or READOUT_BALANCED, or be left out")
@@ -99,21 +95,14 @@ def _text(content: pb.Content, field: str) -> str:
     if content.WhichOneof("kind") != "json":
         return content.text
     try:
-        value = jiter.from_json(
-            content.json.encode(), allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="none"
-        )
-        text = _ENCODER.encode(value)
-    except ValueError as error:
-        too_deep = "recursion limit" in str(error)
-        raise _invalid(field, _TOO_DEEP if too_deep else f"is not valid JSON: {error}") from None
+        value = strict_json.parse(content.json.encode())
+    except strict_json.BadJson as error:
+        raise _invalid(field, str(error)) from None
     if not isinstance(value, dict | list):
         raise _invalid(field, "json must be an object or an array; send anything else as text")
-    if any(map(has_container, itertools.islice(levels(value), limits.MAX_JSON_DEPTH, None))):
-        raise _invalid(field, _TOO_DEEP)
-    return text
+    return _ENCODER.encode(value)
 
 
-_TOO_DEEP = f"is nested too deeply; the limit is {limits.MAX_JSON_DEPTH} levels"
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from scorer_service.judging import questions as limits
+from scorer_service.fits.fit import Fit
+from scorer_service.intake import limits
 from scorer_service.judging.answers import Answer
-from scorer_service.judging.evaluator import Plan
-from scorer_service.judging.fits import Fit
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
-from scorer_service.served_model import ServedModel
+from scorer_service.service.evaluator import Plan
+from scorer_service.service.served_model import ServedModel
 from scorer_service.v1 import scorer_pb2 as pb
 
 
@@ -23,15 +23,16 @@ def evaluate_response(
         message = response.answers.add(
             id=question.id,
             label_mass=answer.label_mass,
-            readout=f"READOUT_{item.readout.name}",
+            readout=f"READOUT_{item.reading.readout.upper()}",
             fit_method=_method(item.fit) if item.fit else None,
             seen_in_fit=item.seen_in_fit,
         )
         _write_answer(message, question, answer)
         if request.return_prompt_token_ids:
-            prompt, places = item.prompts[0], item.views[0].places
+            prompt, places = item.reading.views[0]
             message.prompt_token_ids.extend(prompt.token_ids)
-            message.label_token_ids.extend(pb.TokenIds(ids=prompt.labels[p]) for p in places)
+            labels = (prompt.labels[places[place]] for place in item.places)
+            message.label_token_ids.extend(pb.TokenIds(ids=label) for label in labels)
     return response
 
 
@@ -74,7 +75,7 @@ def models_response(model: ServedModel) -> pb.ModelsResponse:
                 description=model.description,
                 release_date=model.loaded_on.isoformat(),
                 prompt_format_version=PROMPT_FORMAT_VERSION,
-                readout=f"READOUT_{model.evaluator.readout.name}",
+                readout=f"READOUT_{model.evaluator.readout.upper()}",
                 fits=[
                     pb.Fit(name=fit.name, method=_method(fit), training_rows=len(fit.row_hashes))
                     for fit in model.evaluator.fits

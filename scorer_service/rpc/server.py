@@ -11,14 +11,15 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
 from scorer_service.access.gate import Gate
+from scorer_service.address import join_address, local_address
 from scorer_service.errors import SetupError
-from scorer_service.judging.questions import MAX_REQUEST_BYTES
-from scorer_service.rpc.address import join_address, local_address
+from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.rpc.handlers import SERVICE_NAME, service_handler
-from scorer_service.rpc.readiness import Readiness
 from scorer_service.rpc.servicer import Servicer
 from scorer_service.rpc.telemetry import Telemetry
-from scorer_service.served_model import ServedModel
+from scorer_service.service.pipeline import Pipeline
+from scorer_service.service.readiness import Readiness
+from scorer_service.service.served_model import ServedModel
 from scorer_service.settings import Settings
 
 UNLIMITED = 2**31 - 1
@@ -59,14 +60,14 @@ async def serving(
             await standard_health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     readiness = Readiness(model.probe, announce)
-    servicer = Servicer(model, gate, readiness, settings)
+    pipeline = Pipeline(model, gate, readiness, settings)
     telemetry = Telemetry(registry or CollectorRegistry())
     telemetry.watch("serving", "1 while requests are accepted.", lambda: readiness.serving)
     telemetry.watch("requests_running", "Requests admitted.", lambda: readiness.running)
-    telemetry.watch("tokens_queued", "Their tokens.", lambda: servicer.queued_tokens.held)
+    telemetry.watch("tokens_queued", "Their tokens.", lambda: pipeline.queued_tokens.held)
 
     server = grpc.aio.server(options=OPTIONS)
-    server.add_generic_rpc_handlers([service_handler(servicer, telemetry, settings)])
+    server.add_generic_rpc_handlers([service_handler(Servicer(pipeline), telemetry, settings)])
     health_pb2_grpc.add_HealthServicer_to_server(standard_health, server)
     names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)

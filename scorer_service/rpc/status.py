@@ -13,7 +13,7 @@ ERROR_DOMAIN = "scorer-service"
 # Past about 8 KiB of encoded trailers, a client loses the real status.
 MAX_MESSAGE_BYTES = 500
 
-CODES = {
+CODES: dict[str, grpc.StatusCode] = {
     Reason.INVALID_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.TOO_MANY_TOKENS: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.REQUEST_TOO_LARGE: grpc.StatusCode.INVALID_ARGUMENT,
@@ -37,13 +37,14 @@ async def abort(
     error: ScorerError,
     trailers: tuple[tuple[str, str], ...],
 ) -> NoReturn:
-    problem = error.message.encode()[:MAX_MESSAGE_BYTES].decode(errors="ignore")
+    field, problem = error.problems[0].field, error.problems[0].message
+    problem = problem.encode()[:MAX_MESSAGE_BYTES].decode(errors="ignore")
     code = CODES[error.reason]
-    message = f"{error.field}: {problem}" if error.field else problem
+    message = f"{field}: {problem}" if field else problem
     status = status_pb2.Status(code=code.value[0], message=message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
-    if error.field:
-        violation = {"field": error.field, "description": problem}
+    if field:
+        violation = {"field": field, "description": problem}
         status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))
     if error.retry_after_s is not None:
         delay = datetime.timedelta(seconds=error.retry_after_s)

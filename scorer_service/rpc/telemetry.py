@@ -10,12 +10,12 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from scorer_service.rpc.call import Call
+from scorer_service.service.call import Call
+from scorer_service.service.pipeline import LOW_LABEL_MASS
 
 logger = logging.getLogger(__name__)
 request_log = logging.getLogger("scorer_requests")
 
-LOW_LABEL_MASS = 0.5
 WARN_EVERY_S = 60
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 140)
 SIZES = tuple(2**power for power in range(15))
@@ -45,9 +45,9 @@ class Telemetry:
     def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(name, meaning, namespace="scorer", registry=self._registry).set_function(read)
 
-    def report(self, call: Call, status: str, seconds: float) -> None:
-        self._requests.labels(call.method, status).inc()
-        if call.method != "Evaluate":
+    def report(self, method: str, call: Call, status: str, seconds: float) -> None:
+        self._requests.labels(method, status).inc()
+        if method != "Evaluate":
             return
         if call.stamp_rejected:
             self._report_rejected_stamp()

@@ -3,8 +3,9 @@
 import re
 import statistics
 
+from scorer_service.spelling import folded
 from scorer_service.tables.records import Record
-from scorer_service.tables.table import cell_text, folded
+from scorer_service.tables.table import cell_text
 
 # Alone on a first line, these are surely a title.
 TEXT_TITLES = ("text", "message", "body", "content")

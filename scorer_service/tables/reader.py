@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scorer_service.errors import SetupError
+from scorer_service.spelling import folded
 from scorer_service.tables.header import TEXT_TITLES, looks_like_a_row, repeats_a_title
 from scorer_service.tables.json_lines import json_rows
 from scorer_service.tables.records import Record, Records, text_readings, top_records
@@ -19,7 +20,6 @@ from scorer_service.tables.table import (
     Row,
     Table,
     cell_text,
-    folded,
     is_blank,
     unnamed,
 )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from openpyxl.cell.cell import ERROR_CODES
 
 from scorer_service.errors import SetupError
+from scorer_service.spelling import folded
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 WORKBOOKS = (".xlsx", ".xlsm")
@@ -114,10 +115,6 @@ class Table:
 
 def unnamed(number: object) -> str:
     return f"column {number}"
-
-
-def folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def is_blank(cell: object) -> bool:

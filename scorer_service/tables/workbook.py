@@ -20,6 +20,7 @@ from python_calamine import (
 )
 
 from scorer_service.errors import SetupError
+from scorer_service.spelling import folded
 from scorer_service.tables.records import Record, trimmed
 from scorer_service.tables.sheet_markup import Markup, Place, read_markup
 from scorer_service.tables.table import (
@@ -27,7 +28,6 @@ from scorer_service.tables.table import (
     Percentage,
     Unreadable,
     WholeFloat,
-    folded,
 )
 
 MAX_XML_BYTES = 256 * 2**20

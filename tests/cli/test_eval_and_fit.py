@@ -8,11 +8,11 @@ import re
 import numpy as np
 import pytest
 
-from scorer_service import loading
 from scorer_service.cli.labelled import read_labelled
 from scorer_service.errors import SetupError
-from scorer_service.quality.fit_files import stored_fits
+from scorer_service.fits.files import stored_fits
 from scorer_service.quality.fitting import Fitter
+from scorer_service.service import served_model
 from scorer_service.tables.table import ReadOptions
 from scorer_service.v1 import scorer_pb2 as pb
 from tests.bodies import NOUL, ROOT, choice, decisions, system_one
@@ -50,7 +50,7 @@ def test_from_a_labelled_file_to_a_served_head(tmp_path):
     assert report["questions"]["team"]["better_than_guessing"]
     assert "Left out 60" in (tmp_path / "report.html").read_text()
     assert second["probabilities"] == pytest.approx(
-        first["answers"]["q"]["probabilities"], abs=1e-4
+        first["answers"]["q"]["probabilities"], abs=1e-5
     )
     assert 0 < second["label_mass"] < 1
     assert listed == pb.Fit(name="team", method=pb.FIT_METHOD_HEAD, training_rows=60)
@@ -114,7 +114,7 @@ def fit_scripted(tmp_path, model, monkeypatch):
     """`scorer fit` on an engine that is always sure of Yes, and has no hidden states."""
     engine = ScriptedEngine()
     engine.scores = lambda prompt: [-0.001, -7]
-    monkeypatch.setattr(loading, "load_model", lambda _: altered(model, engine=engine))
+    monkeypatch.setattr(served_model, "load_model", lambda _: altered(model, engine=engine))
 
     def fit(instructions, labels, *options):
         rows = [
@@ -127,7 +127,7 @@ def fit_scripted(tmp_path, model, monkeypatch):
         ]
         data = write_rows(tmp_path / "rows.jsonl", rows)
         arguments = "fit", data, "--out", tmp_path / "fits", *options
-        output = " ".join(invoke(tmp_path, *arguments, engine="vllm").stdout.split())
+        output = " ".join(invoke(tmp_path, *arguments).stdout.split())
         return output, list(stored_fits(tmp_path / "fits", model.basis))
 
     fit.engine = engine

@@ -10,7 +10,7 @@ from tests.programs import program
 SECRETS = {"POSTGRES_PASSWORD": "for the test", "SCORER_PROXY_SECRET": "also-only-for-the-test"}
 
 
-def config(secrets):
+def config(secrets, *more):
     command = [
         program("docker-compose"),
         "-f",
@@ -18,7 +18,7 @@ def config(secrets):
         "--env-file",
         os.devnull,
     ]
-    command += ["config", "--format", "json"]
+    command += [*more, "config", "--format", "json"]
     return subprocess.run(command, env=secrets, capture_output=True, text=True)
 
 
@@ -35,3 +35,12 @@ def test_no_secret_has_a_default(missing):
     result = config({name: value for name, value in SECRETS.items() if name != missing})
     assert result.returncode
     assert missing in result.stderr
+
+
+def test_the_gpu_override_gives_each_scorer_a_card_and_the_token():
+    result = config(SECRETS | {"HF_TOKEN": "mine"}, "-f", ROOT / "deploy/compose.gpu.yaml")
+    services = json.loads(result.stdout)["services"]
+    for card, scorer in enumerate([services["scorer-1"], services["scorer-2"]]):
+        [device] = scorer["deploy"]["resources"]["reservations"]["devices"]
+        assert (device["device_ids"], scorer["environment"]["HF_TOKEN"]) == ([str(card)], "mine")
+        assert scorer["build"]["args"] == {"EXTRA": "cuda"}

@@ -17,7 +17,7 @@ import pytest
 
 from benchmarks.processes import free_port
 from scorer_service.errors import Reason, ScorerError
-from scorer_service.rpc.servicer import Servicer
+from scorer_service.service.pipeline import Pipeline
 from tests.bodies import ROOT, decisions, rpc, system_one
 from tests.processes import invoke, started
 from tests.programs import program
@@ -191,7 +191,7 @@ def test_a_call_that_fails_after_settling_is_charged_once(
         [start(store, proxy_secret=SECRET) for _ in range(2)],
         itertools.cycle([True, False]),
     )
-    answer = Servicer._answer
+    answer = Pipeline._plan_and_score
 
     async def answer_then_fail(*arguments):
         response = await answer(*arguments)
@@ -199,7 +199,7 @@ def test_a_call_that_fails_after_settling_is_charged_once(
             raise ScorerError(Reason.UNAVAILABLE, "the answer was lost")
         return response
 
-    monkeypatch.setattr(Servicer, "_answer", answer_then_fail)
+    monkeypatch.setattr(Pipeline, "_plan_and_score", answer_then_fail)
     with proxied(tmp_path, [replica.target.split(":")[1] for replica in replicas]) as proxy:
         eventually(lambda: proxy.healthy_replicas() == 2)
         same = bearer(key) | {"x-request-id": "same", "x-scorer-call": "guess:same"}

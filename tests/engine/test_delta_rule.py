@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from scorer_service.engine.tree.delta_rule import blocked_delta_rule, fla_delta_rule
+from scorer_service.engine.hooks.delta_rule import Packing, fla_delta_rule, torch_delta_rule
 
 
 def inputs(tokens, size, device="cpu"):
@@ -23,19 +23,22 @@ def token_by_token(query, key, value, g, beta, state):
     return torch.stack(outputs), state
 
 
-@pytest.mark.parametrize("tokens", [1, 31, 32, 33, 64, 65, 200])
-def test_blocks_equal_the_recurrence(tokens):
-    given = inputs(tokens, 16)
-    torch.testing.assert_close(
-        blocked_delta_rule(*given), token_by_token(*given), atol=1e-4, rtol=0
-    )
+def packed_and_expected(rule, lengths, size, device="cpu"):
+    runs = [inputs(tokens, size, device) for tokens in lengths]
+    *by_token, starts = zip(*runs, strict=True)
+    outputs, ends = zip(*(token_by_token(*run) for run in runs), strict=True)
+    packing = Packing.of(lengths, torch.device(device))
+    found = rule(*map(torch.cat, by_token), torch.stack(starts), packing)
+    return found, (torch.cat(outputs), torch.stack(ends))
+
+
+def test_blocks_equal_the_recurrence():
+    both = packed_and_expected(torch_delta_rule, [1, 31, 32, 33, 64, 65, 200], 16)
+    torch.testing.assert_close(*both, atol=1e-4, rtol=0)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 65, 200])
-def test_flash_linear_attention_equals_the_recurrence_in_bfloat16(tokens):
+def test_flash_linear_attention_equals_the_recurrence_in_bfloat16():
     pytest.importorskip("fla")
-    given = inputs(tokens, 128, "cuda")
-    torch.testing.assert_close(
-        fla_delta_rule(*given), token_by_token(*given), atol=0.03, rtol=0.03, check_dtype=False
-    )
+    both = packed_and_expected(fla_delta_rule, [1, 65, 200], 128, "cuda")
+    torch.testing.assert_close(*both, atol=0.03, rtol=0.03, check_dtype=False)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from scorer_service.loading import load_model
 from scorer_service.rpc.requests import read_request
+from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
 from tests.bodies import rpc, rpc_choice
 from tests.servers import MODEL
@@ -67,3 +67,20 @@ def test_the_reference_engine_serves_the_same_scores(model):
 
     [tree], [plain] = asyncio.run(both())
     assert tree.log_probs == pytest.approx(plain.log_probs, abs=1e-4)
+
+
+def test_granite_runs_on_the_tree_and_gives_what_transformers_gives():
+    name = "ibm-granite/granite-4.0-350m"
+    served = load_model(Settings(model=name, device="cpu", dtype="float32", engine="tree"))
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    request = read_request(rpc(rpc_choice("bus", "boat"), rpc_choice("a", "b"), readout=1))
+    prompts = served.evaluator.plan(request).prompts
+
+    async def score():
+        async with served.running():
+            return await served.evaluator.engine.score(prompts, "")
+
+    for prompt, result in zip(prompts, asyncio.run(score()), strict=True):
+        logits = stock(torch.tensor([prompt.token_ids]), use_cache=False, logits_to_keep=1).logits
+        expected = logits[0, -1].log_softmax(-1)[[token for (token,) in prompt.labels]]
+        assert result.log_probs == pytest.approx(expected.tolist(), abs=1e-4)

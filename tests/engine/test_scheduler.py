@@ -1,4 +1,4 @@
-"""The scheduler on a real tree. The decoder is wrapped to watch, hold and fail chunks."""
+"""The scheduler on a real tree. The model is wrapped to watch, hold and fail chunks."""
 
 import asyncio
 import random
@@ -17,9 +17,9 @@ POISON = 63
 
 
 class Watched:
-    def __init__(self, decoder):
-        self.decoder = decoder
-        self.head = decoder.head
+    def __init__(self, model):
+        self.model = model
+        self.most_lookups = model.most_lookups
         self.chunks = []
         self.entered = threading.Semaphore(0)
         self.passes = None
@@ -31,7 +31,7 @@ class Watched:
             self.entered.release()
             assert self.passes.acquire(timeout=30)
         self.before(chunk)
-        return self.decoder(chunk)
+        return self.model(chunk)
 
     async def hold(self, work):
         """Start the work, and return once its first chunk is on the device."""
@@ -57,7 +57,7 @@ def tiny(request):
 @pytest.fixture
 def runner(tiny):
     runner = tree_runner(tiny)
-    runner.decoder = Watched(runner.decoder)
+    runner.model = Watched(runner.model)
     return runner
 
 
@@ -72,7 +72,7 @@ def expected(tiny, prompts):
 
 def test_a_medium_request_does_not_wait_out_a_long_one_among_short_ones(runner):
     async def scenario(engine):
-        long = await runner.decoder.hold(engine.score(prompt(1, 2000), ""))
+        long = await runner.model.hold(engine.score(prompt(1, 2000), ""))
         medium = asyncio.ensure_future(engine.score(prompt(2, 61), ""))
         short = []
 
@@ -81,10 +81,10 @@ def test_a_medium_request_does_not_wait_out_a_long_one_among_short_ones(runner):
                 asking = engine.score(prompt(3, 9), str(len(short)))
                 short.append(asyncio.run_coroutine_threadsafe(asking, medium.get_loop()))
 
-        runner.decoder.before = keep_short_ones_coming
-        await runner.decoder.resume()
+        runner.model.before = keep_short_ones_coming
+        await runner.model.resume()
         await medium
-        chunks = len(runner.decoder.chunks)
+        chunks = len(runner.model.chunks)
         await asyncio.gather(long, *map(asyncio.wrap_future, short))
         return chunks
 
@@ -95,14 +95,14 @@ def test_waiting_requests_merge_into_one_tree(runner, tiny):
     requests = [prompt(2, 10, (4,)), prompt(2, 10, (5,)), prompt(3, 10, (4,))]
 
     async def scenario(engine):
-        first = await runner.decoder.hold(engine.score(prompt(1, 5), ""))
+        first = await runner.model.hold(engine.score(prompt(1, 5), ""))
         waiting = asyncio.gather(*(engine.score(prompts, "") for prompts in requests))
-        await runner.decoder.resume()
+        await runner.model.resume()
         await first
         return await waiting
 
     results = with_scheduler(runner, scenario)
-    assert runner.decoder.sizes == [8, 10 + 1 + 1 + 11]
+    assert runner.model.sizes == [8, 10 + 1 + 1 + 11]
     assert [r[0].log_probs for r in results] == [expected(tiny, p) for p in requests]
 
 
@@ -110,29 +110,29 @@ def test_a_short_request_waits_for_one_chunk_of_a_long_one(runner):
     short = prompt(2, 10)
 
     async def scenario(engine):
-        long = await runner.decoder.hold(engine.score(prompt(1, 2000), ""))
+        long = await runner.model.hold(engine.score(prompt(1, 2000), ""))
         quick = asyncio.ensure_future(engine.score(short, ""))
-        await runner.decoder.resume()
+        await runner.model.resume()
         await asyncio.gather(long, quick)
 
     with_scheduler(runner, scenario)
-    assert runner.decoder.chunks[1][-13:] == list(short[0].token_ids)
-    assert max(runner.decoder.sizes) <= 64
+    assert runner.model.chunks[1][-13:] == list(short[0].token_ids)
+    assert max(runner.model.sizes) <= 64
 
 
 def test_cancelled_work_stops_at_the_next_chunk_and_spares_the_rest(runner, tiny):
     async def scenario(engine):
-        running = await runner.decoder.hold(engine.score(prompt(1, 2000), ""))
+        running = await runner.model.hold(engine.score(prompt(1, 2000), ""))
         queued = [asyncio.ensure_future(engine.score(prompt(i, 500), "")) for i in range(3, 23)]
         kept = asyncio.ensure_future(engine.score(prompt(2, 10), ""))
         await asyncio.sleep(0)
         for task in (running, *queued):
             task.cancel()
-        await runner.decoder.resume()
+        await runner.model.resume()
         return await kept
 
     assert with_scheduler(runner, scenario)[0].log_probs == expected(tiny, prompt(2, 10))
-    assert runner.decoder.sizes[1:] == [13]
+    assert runner.model.sizes[1:] == [13]
 
 
 def test_a_state_is_cached_for_its_own_namespace_only(runner):
@@ -142,7 +142,7 @@ def test_a_state_is_cached_for_its_own_namespace_only(runner):
         await engine.score(prompt(1, 40, (9, 9)), "bob")
 
     with_scheduler(runner, scenario)
-    assert runner.decoder.sizes == [43, 2, 42]
+    assert runner.model.sizes == [43, 2, 42]
 
 
 def test_the_cache_drops_the_least_recently_used_state(runner):
@@ -150,7 +150,7 @@ def test_the_cache_drops_the_least_recently_used_state(runner):
     runner.tree.cache_bytes = int(runner.tree.cached_bytes * 2.5)
     for first in (2, 1, 3, 1, 2):
         run_job(runner, prompt(first, 40))
-    assert runner.decoder.sizes == [43, 43, 3, 43, 3, 43]
+    assert runner.model.sizes == [43, 43, 3, 43, 3, 43]
 
 
 def test_a_state_too_large_to_cache_evicts_nothing(runner):
@@ -158,7 +158,7 @@ def test_a_state_too_large_to_cache_evicts_nothing(runner):
     runner.tree.cache_bytes = runner.tree.cached_bytes * 2
     for first, length in ((2, 400), (1, 40)):
         run_job(runner, prompt(first, length))
-    assert runner.decoder.sizes == [43, 403, 3]
+    assert runner.model.sizes == [43, 403, 3]
 
 
 def full_above(limit, error):
@@ -175,13 +175,13 @@ def full_above(limit, error):
 def test_out_of_memory_drops_the_cache_and_retries_in_smaller_chunks(runner, tiny, error):
     async def scenario(engine):
         await engine.score(prompt(1, 10), "")
-        runner.decoder.before = full_above(20, error)
+        runner.model.before = full_above(20, error)
         readings = await engine.score(prompt(2, 100), "")
         await engine.score(prompt(1, 10), "")
         return readings
 
     assert with_scheduler(runner, scenario)[0].log_probs == expected(tiny, prompt(2, 100))
-    assert runner.decoder.sizes[-1] == 13
+    assert runner.model.sizes[-1] == 13
 
 
 @pytest.mark.parametrize(
@@ -193,16 +193,17 @@ def test_a_fault_fails_only_its_own_request(runner, tiny, fault, reason):
         if POISON in chunk.token_ids and fault != "nan":
             raise torch.OutOfMemoryError if fault == "memory" else ValueError
 
-    runner.decoder.before = before
+    runner.model.before = before
     if fault == "nan":
-        runner.decoder.decoder._embeddings = runner.decoder.decoder._embeddings.clone()
-        runner.decoder.decoder._embeddings[POISON] = torch.nan
+        embeddings = runner.model.model._model.get_input_embeddings()
+        embeddings.weight = torch.nn.Parameter(embeddings.weight.clone(), requires_grad=False)
+        embeddings.weight[POISON] = torch.nan
 
     async def scenario(engine):
-        first = await runner.decoder.hold(engine.score(prompt(1, 5), ""))
+        first = await runner.model.hold(engine.score(prompt(1, 5), ""))
         batch = [engine.score(prompt(first, 10), "") for first in (POISON, 2)]
         results = asyncio.gather(first, *batch, return_exceptions=True)
-        await runner.decoder.resume()
+        await runner.model.resume()
         return *await results, await engine.score(prompt(2, 10), "")
 
     _, failed, neighbour, later = with_scheduler(runner, scenario)

@@ -1,17 +1,21 @@
 """In fp32 the tree engine gives what plain transformers gives, whatever shares the tree."""
 
 import functools
+import itertools
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
-from scorer_service.engine.contract import Prompt
+from scorer_service.engine.contract import Prompt, Tap
+from scorer_service.engine.hooks import packed_attention
+from scorer_service.engine.hooks.delta_rule import torch_delta_rule
+from scorer_service.engine.hooks.model import Kernels
 from scorer_service.engine.job import Job
-from scorer_service.engine.tree import attention
 from tests.tiny_models import (
-    TREE_FAMILIES,
+    FAMILIES,
     VOCABULARY,
     reference_runner,
     run_job,
@@ -40,29 +44,53 @@ def random_prompts(rng, stems):
         length = rng.choice([1, 1, 2, 3])
         labels = tuple({tokens(rng, length, alphabet=3) for _ in range(4)})
         reusable = rng.choice([0, len(state), len(state), len(token_ids)])
-        prompts.append(
-            Prompt(
-                token_ids[:reusable], token_ids[reusable:], labels, want_hidden=rng.random() < 0.3
-            )
-        )
+        own, taps = token_ids[reusable:], []
+        for _ in range(rng.choice([0, 0, 1, 3]) if own else 0):
+            start = rng.randrange(len(own))
+            taps.append(Tap(rng.randint(1, 3), start, rng.randint(start + 1, len(own))))
+        labels = () if taps and rng.random() < 0.5 else labels
+        public = rng.choice([0, min(reusable, 2)])
+        prompts.append(Prompt(token_ids[:reusable], own, labels, tuple(taps), public))
     return prompts
 
 
-def assert_close(readings, expected):
-    for reading, wanted in zip(readings, expected, strict=True):
-        assert reading.log_probs == pytest.approx(wanted.log_probs, abs=TOLERANCE)
-        assert (reading.hidden is None) == (wanted.hidden is None)
-        if wanted.hidden is not None:
-            np.testing.assert_allclose(reading.hidden, wanted.hidden, atol=TOLERANCE)
+def assert_close(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        assert result.log_probs == pytest.approx(wanted.log_probs, abs=TOLERANCE)
+        np.testing.assert_allclose(result.pooled, wanted.pooled, atol=TOLERANCE, rtol=1e-5)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("family", TREE_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_random_trees_with_arrivals_cancellations_and_eviction(family, seed, device):
+    check_random_trees(family, seed, device)
+
+
+def plain_varlen(query, key, value, row_bounds, key_bounds, *_, scale, window_size, **__):
+    """torch's packed kernel as its manual describes it. The real one needs a GPU."""
+    outputs, totals = [], []
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    for (a, b), (c, d) in zip(*map(itertools.pairwise, (row_bounds, key_bounds)), strict=True):
+        scores = torch.einsum("qhd,khd->hqk", query[a:b], key[c:d]) * scale
+        if window_size == (-1, 0):
+            scores += torch.full(scores.shape[1:], -torch.inf).triu(d - c - (b - a) + 1)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[c:d]))
+        totals.append(scores.logsumexp(-1))
+    return torch.cat(outputs), torch.cat(totals, 1)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3.5", "gemma4", "gpt-oss"])
+def test_the_packed_form_of_attention(family, monkeypatch):
+    monkeypatch.setattr(packed_attention, "varlen_attn", kernel := Mock(wraps=plain_varlen))
+    check_random_trees(family, 3, "cpu", Kernels(True, torch_delta_rule))
+    assert kernel.called
+
+
+def check_random_trees(family, seed, device, kernels=None):
     rng = random.Random(seed)
     cache_bytes = [0, 40_000, 150_000, 2**24][seed]
-    tree = tree_runner(model_of(family), cache_bytes, torch.device(device))
+    tree = tree_runner(model_of(family), cache_bytes, torch.device(device), kernels)
     reference = reference_runner(model_of(family))
     stems = [tokens(rng, length) for length in (3, 40, 150)]
     arrivals = [Job(random_prompts(rng, stems), rng.choice("aab")) for _ in range(14)]
@@ -77,7 +105,7 @@ def test_random_trees_with_arrivals_cancellations_and_eviction(family, seed, dev
         for job in list(active):
             finished = not tree.remaining_tokens(job)
             if finished:
-                assert_close(job.readings(), run_job(reference, job.prompts))
+                assert_close(job.results(), run_job(reference, job.prompts))
                 checked += 1
             if finished or rng.random() < 0.03:
                 tree.release(job)
@@ -106,8 +134,8 @@ def test_cached_states_around_each_block_size(family, state_tokens, device):
 def test_identical_prompts_agree_across_chunks_and_requests(family):
     tree = tree_runner(model_of(family))
     prompt = Prompt(tokens(random.Random(0), 20), tokens(random.Random(1), 10), LETTERS)
-    readings = [reading for _ in range(2) for reading in run_job(tree, [prompt] * 5, 2)]
-    assert_close(readings, run_job(reference_runner(model_of(family)), [prompt]) * 10)
+    results = [result for _ in range(2) for result in run_job(tree, [prompt] * 5, 2)]
+    assert_close(results, run_job(reference_runner(model_of(family)), [prompt]) * 10)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -134,17 +162,3 @@ def test_short_questions_on_a_long_cached_state_on_cuda(family):
     for question_tokens in (220, 240) * 3:
         prompts = [Prompt(state, tokens(rng, question_tokens), LETTERS)]
         assert_close(run_job(tree, prompts), run_job(reference_runner(model_of(family)), prompts))
-
-
-def test_torchs_attention_gets_no_keys_with_a_stride_of_zero(monkeypatch):
-    """With a mask, CUDA's memory-efficient kernel then gives some rows the first row's mask."""
-    strides, attend = [], attention.scaled_dot_product_attention
-
-    def watched(query, key, value, *rest, **options):
-        strides.extend(key.stride() + value.stride())
-        return attend(query, key, value, *rest, **options)
-
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
-    monkeypatch.setattr(attention, "kernels_for", lambda *_: None)
-    run_job(tree_runner(model_of("llama")), [Prompt((), tuple(range(33)), LETTERS)])
-    assert min(strides) > 0

@@ -15,11 +15,11 @@ from rest_bridge.listener import listening
 from scorer_service.engine.contract import Prompt
 from scorer_service.engine.vllm import VllmEngine
 from scorer_service.errors import SetupError
-from scorer_service.judging.fits import Correction, Fit, Fits, Method
+from scorer_service.fits.files import add_fits
+from scorer_service.fits.fit import Correction, Fit, Fits, Method
 from scorer_service.judging.questions import Kind, Option, Question
-from scorer_service.loading import load_model
-from scorer_service.quality.fit_files import add_fits
 from scorer_service.rpc.responses import read_answer
+from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
 from tests.bodies import ROOT, TICKET, decisions, rpc, rpc_choice
 from tests.processes import invoke
@@ -194,7 +194,7 @@ def test_a_real_vllm_agrees_with_the_local_engine(real):
     settings = {"engine": "vllm", "vllm_url": f"http://127.0.0.1:{port}", "readout": "plain"}
     wide = [rpc_choice(*(f"item {n}" for n in range(count))) for count in (26, 77, 255)]
     with (
-        vllm_server(os.environ["VLLM_PYTHON"], MODEL, "auto", port),
+        vllm_server(os.environ["VLLM_PYTHON"], MODEL, "float32", port),
         serving_from(settings) as remote,
     ):
         gaps = [
@@ -206,4 +206,4 @@ def test_a_real_vllm_agrees_with_the_local_engine(real):
             )
         ]
     print("largest difference:", largest := max(np.abs(gap).max() for gap in gaps))
-    assert largest < 0.05
+    assert largest < 1e-4

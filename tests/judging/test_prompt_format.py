@@ -1,6 +1,7 @@
 """Prompt format 1, to the letter. Stored fits and adapters depend on it."""
 
 from scorer_service.judging.questions import Kind, Option, Question
+from scorer_service.judging.readouts.base import State
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 
 SYSTEM = """\
@@ -39,13 +40,13 @@ def turn(message, answer="Answer:"):
 
 def test_the_wording(model, tokenizer):
     assert PROMPT_FORMAT_VERSION == 1
-    drafter = model.evaluator.builder.drafter("Hi")
+    readouts, state = model.evaluator.readouts, State("Hi")
     opening = SYSTEM + "".join(f"{turn(asked)} {label}<|im_end|>\n" for asked, label in EXAMPLES)
     for question, asked in ASKED.items():
-        text = tokenizer.decode(drafter.state_first(question).token_ids)
+        text = tokenizer.decode(readouts.plain.prompt(question, state).token_ids)
         assert text == opening + turn(f'Text: "Hi"\n\nQuestion: {asked}')
 
-    head = drafter.question_first(PET)
+    head = readouts["head"].prompt(PET, state)
     message = "Question: Which?\n- cat: Purrs\n- dog\n\nText:\nHi\n\nAnswer."
     expected = SYSTEM + turn(message, "In one word, the answer is")
     assert list(head.token_ids) == tokenizer.encode(expected)

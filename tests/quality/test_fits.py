@@ -11,21 +11,21 @@ import pytest
 import safetensors.numpy
 
 from scorer_service.errors import SetupError
-from scorer_service.judging.evaluator import Temperatures
-from scorer_service.judging.fits import Basis, Correction, Fit, Fits, Method
+from scorer_service.fits.files import add_fits, load_fits
+from scorer_service.fits.fit import Basis, Correction, Fit, Fits, Method
+from scorer_service.judging.ordering import canonical
 from scorer_service.judging.questions import Kind, Option, Question
-from scorer_service.judging.readouts import Readout, canonical
-from scorer_service.quality.fit_files import add_fits, load_fits
+from scorer_service.service.evaluator import Temperatures
 from scorer_service.v1 import scorer_pb2 as pb
 from tests.bodies import rpc, rpc_choice
 from tests.servers import AUTH, altered, running
 
-BASIS = Basis("model", "weights", None, "template", 1, Readout.PLAIN)
+BASIS = Basis("model", "weights", None, "template", 1, "plain")
 
 
-def one_fit(correction, *names):
+def one_fit(correction, *names, readout="plain"):
     question = Question(Kind.CHOICE, "", tuple(Option(name, "") for name in names))
-    return Fits({canonical(question): Fit("q", correction, frozenset({"hash"}), question)})
+    return Fits({canonical(question): Fit("q", correction, frozenset({"hash"}), question, readout)})
 
 
 BIASED = one_fit(Correction(Method.TEMPERATURE_AND_BIAS, 2, np.log([81.0, 1.0])), "z", "a")
@@ -59,7 +59,7 @@ def test_a_failed_write_leaves_the_old_fits(tmp_path, monkeypatch):
         ({"adapter": "lora"}, "no adapter"),
         ({"chat_template": "edited"}, "another chat template"),
         ({"prompt_format": 2}, "prompt format 1"),
-        ({"readout": Readout.BALANCED}, "plain readout"),
+        ({"readout": "balanced"}, "plain readout"),
     ],
 )
 def test_a_mismatch_is_refused_with_the_reason(tmp_path, change, words):
@@ -81,12 +81,13 @@ def test_damage_and_unknown_formats_are_refused(tmp_path):
         load_fits(tmp_path, BASIS)
 
 
-@pytest.mark.parametrize("readout", [Readout.PLAIN, Readout.BALANCED])
+@pytest.mark.parametrize("readout", ["plain", "balanced"])
 def test_a_bias_follows_its_option_in_any_order_and_spares_other_questions(
     model, scripted, readout
 ):
+    biased = one_fit(next(iter(BIASED)).correction, "z", "a", readout=readout)
     questions = rpc_choice("z", "a"), rpc_choice("a", "z"), rpc_choice("z", "b")
-    with running(altered(model, engine=scripted.engine, fits=BIASED, readout=readout)) as service:
+    with running(altered(model, engine=scripted.engine, fits=biased, readout=readout)) as service:
         answers = service.evaluate(rpc(*questions)).answers
         [unfitted] = service.evaluate(rpc(questions[0], readout="READOUT_PLAIN")).answers
     firsts = [answer.choice.probabilities[0].probability for answer in (*answers, unfitted)]
@@ -120,7 +121,7 @@ def test_the_most_specific_temperature_wins(
 
 
 def test_a_format_1_fit_keeps_its_prompt_and_its_answers(tmp_path, model, scripted, tokenizer):
-    basis = dataclasses.replace(BASIS, readout=Readout.BALANCED)
+    basis = dataclasses.replace(BASIS, readout="balanced")
     names, instructions = ["5 days", "10 days", "2 days"], "When?\nOptions: see below"
     tensors = safetensors.numpy.save({"0.bias": np.log([5.0, 10.0, 2.0])})
     file = f"tensors-{hashlib.sha256(tensors).hexdigest()[:16]}.safetensors"
@@ -139,7 +140,7 @@ def test_a_format_1_fit_keeps_its_prompt_and_its_answers(tmp_path, model, script
 
     for _ in ("as released", "after another fit was added"):
         fits = load_fits(tmp_path, basis)
-        served = altered(model, engine=scripted.engine, fits=fits, readout=Readout.BALANCED)
+        served = altered(model, engine=scripted.engine, fits=fits, readout="balanced")
         with running(served) as service:
             question = rpc_choice(*names) | {"instructions": {"text": instructions}}
             [answer] = service.evaluate(rpc(question)).answers
@@ -154,7 +155,7 @@ def test_the_fingerprint_follows_all_that_decides_an_answer(model, real):
     refitted = one_fit(Correction(Method.TEMPERATURE_AND_BIAS, 2, np.log([80.0, 1.0])), "z", "a")
     others = [
         dataclasses.replace(model, engine_digest="retrained"),
-        altered(model, readout=Readout.BALANCED),
+        altered(model, readout="balanced"),
         altered(model, temperatures=Temperatures(2)),
         altered(model, temperatures=Temperatures(1, {Kind.SCORE: 2})),
         altered(model, fits=BIASED),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from scorer_service.judging.fits import Method
+from scorer_service.fits.fit import Method
 from scorer_service.quality.learners import learn_bias, learn_head, learn_temperature
 from scorer_service.quality.selection import LEARNERS, Rows, choose, choose_for_type, held_out
 

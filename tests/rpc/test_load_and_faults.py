@@ -21,12 +21,13 @@ from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
-from rest_bridge import body as body_module
-from scorer_parsing.collector import without_collecting
-from scorer_parsing.turns import Turns
+from rest_bridge import app
+from scorer_service.intake.collector import without_collecting
+from scorer_service.intake.turns import Turns
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
-from scorer_service.judging.evaluator import Evaluator
-from scorer_service.rpc import handlers, readiness, servicer
+from scorer_service.rpc import handlers
+from scorer_service.service import pipeline, readiness
+from scorer_service.service.evaluator import Evaluator
 from tests.bodies import TICKET, decisions, rpc, system_one
 from tests.processes import invoke, started
 from tests.servers import AUTH, KEY, bearer, eventually, failure, reason_and_field
@@ -170,7 +171,7 @@ def test_requests_larger_than_the_queue_run_and_leave_room_for_short_ones(start)
 
 
 def test_the_bridge_bounds_the_large_bodies_that_it_holds(start, monkeypatch):
-    monkeypatch.setattr(body_module, "MAX_HELD_BYTES", 250_000)
+    monkeypatch.setattr(app, "MAX_HELD_BYTES", 250_000)
     service, large = start(), json.dumps(system_one()).ljust(100_000)
     service.engine.open.clear()
     with ThreadPoolExecutor() as pool:
@@ -232,7 +233,7 @@ def test_a_long_text_of_few_tokens_is_not_taken_for_a_huge_one(scripted):
 
 
 def test_an_engine_that_hangs_turns_red_though_callers_give_up_first(start, monkeypatch):
-    monkeypatch.setattr(servicer, "SILENCE_S", 0)
+    monkeypatch.setattr(pipeline, "SILENCE_S", 0)
     monkeypatch.setattr(readiness, "PROBE_TIMEOUT_S", 0.1)
     service = start()
     service.engine.broken = True

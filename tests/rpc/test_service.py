@@ -14,10 +14,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from scorer_service.access.gate import Gate
 from scorer_service.errors import Reason, SetupError
 from scorer_service.judging.budget import TokenLimits
-from scorer_service.judging.evaluator import Temperatures
 from scorer_service.judging.questions import Kind
 from scorer_service.rpc.server import serving
 from scorer_service.rpc.status import CODES
+from scorer_service.service.evaluator import Temperatures
 from scorer_service.settings import Settings
 from scorer_service.v1 import scorer_pb2 as pb
 from scorer_service.v1.scorer_pb2_grpc import ScorerServiceStub

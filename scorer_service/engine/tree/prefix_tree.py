@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from scorer_service.engine.contract import TokenIds
-from scorer_service.engine.job import Job, Read
+from scorer_service.engine.job import Job, Lookup
 from scorer_service.engine.tree.memory import Memory
 
 # Python's own cost of a node and of a token id, so that the bound holds for uncomputed nodes too.
@@ -16,18 +16,19 @@ TOKEN_BYTES = 40
 @dataclass(eq=False, repr=False)
 class Node:
     parent: "Node | None"
-    # Under the parent: the first token, a namespace below the root, or an object that no token
-    # equals where the node belongs to one prompt alone.
+    # Under the parent: the first token; a depth or a namespace, for a node without tokens; or an
+    # object that no token equals, where the node belongs to one prompt alone.
     key: Hashable
+    depth: int = 0  # The layers that its tokens pass through.
     position: int = 0
     tokens: TokenIds = ()
     children: dict[Hashable, "Node"] = field(default_factory=dict)
     # `memory` covers exactly the first `computed` tokens.
     computed: int = 0
     memory: Memory = field(default_factory=Memory)
-    read: Read | None = None  # Taken at the last token.
-    reader: Job | None = None
-    # For each job that needs this node: its children that the job needs, plus the job's read here.
+    lookup: Lookup | None = None  # Taken at the last token.
+    owner: Job | None = None
+    # For each job that needs this node: its children that the job needs, plus its lookup here.
     holds: Counter[Job] = field(default_factory=Counter)
     reusable: bool = False
 
@@ -39,6 +40,12 @@ class Node:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def above(self) -> "Node | None":
+        """The nearest ancestor that has tokens."""
+        parent = self.parent
+        return parent if parent is None or parent.tokens else parent.above
+
     def lineage(self) -> Iterator["Node"]:
         """This node and its ancestors, upwards, without the root."""
         node = self
@@ -47,8 +54,12 @@ class Node:
             node = node.parent
 
     def add_child(self, key: Hashable, tokens: TokenIds) -> "Node":
-        child = self.children[key] = Node(self, key, self.end, tokens)
+        child = self.children[key] = Node(self, key, self.depth, self.end, tokens)
         return child
+
+    def compartment(self, key: Hashable) -> "Node":
+        """A child without tokens. What lies below it is shared with nothing outside it."""
+        return self.children.get(key) or self.add_child(key, ())
 
 
 class PrefixTree:
@@ -57,30 +68,35 @@ class PrefixTree:
         self.cached_bytes = 0
         self.remaining = Counter[Job]()  # The uncomputed tokens of the nodes that each job holds.
         self._root = Node(None, None)
-        # Nodes that no read waits for, least recently used first. A node goes idle no earlier
+        # Nodes that no lookup waits for, least recently used first. A node goes idle no earlier
         # than its children, so the first is always a leaf.
         self._idle: dict[Node, int] = {}
 
-    def insert(self, job: Job) -> Iterator[Node]:
-        """Add a job's prompts and label prefixes, and yield the node of each read."""
-        top = self._root.children.get(job.namespace) or self._root.add_child(job.namespace, ())
-        ends: dict[tuple[int, int], Node] = {}  # A split leaves a node its end, so these stay true.
+    def insert(self, job: Job, layers: int) -> Iterator[Node]:
+        """Add a job's prompts and label prefixes, and yield the node of each lookup."""
+        ends: dict[Hashable, Node] = {}  # A split leaves a node its end, so these stay true.
         # In sorted order each branch finishes, and is freed, before the next begins.
-        pairs = zip(job.prompts, job.reads, strict=True)
-        for prompt, reads in sorted(pairs, key=lambda pair: (pair[0].shared, pair[0].own)):
-            # The last token is never shared: reading needs its hidden state, which is not stored.
-            reusable = min(len(prompt.shared), prompt.length - 1)
-            if (known := (id(prompt.shared), reusable)) not in ends:
-                ends[known] = self._add_reusable(top, prompt.shared[:reusable])
+        pairs = zip(job.prompts, job.lookups, strict=True)
+        for prompt, lookups in sorted(pairs, key=lambda pair: (pair[0].shared, pair[0].own)):
+            depth = layers if prompt.labels else max(tap.layer for tap in prompt.taps)
+            # Hidden states are not stored, so the tokens whose states are wanted are never shared.
+            shareable = min([prompt.length - 1, *(tap.start for tap in lookups[()].taps)])
+            reusable = min(len(prompt.shared), shareable)
+            if (known := (id(prompt.shared), reusable, prompt.public, depth)) not in ends:
+                top = self._root.compartment(depth)
+                top.depth = depth
+                opening = self._add_reusable(top, prompt.shared[: min(prompt.public, reusable)])
+                private = opening.compartment(job.namespace)
+                ends[known] = self._add_reusable(private, prompt.shared[opening.end : reusable])
             rest = prompt.shared[reusable:] + prompt.own
-            node = self._descend(ends[known], rest[:-1])
+            node = self._descend(ends[known], rest[: shareable - reusable])
             rest = rest[node.end - reusable :]
-            key = object() if rest[0] in node.children else rest[0]
+            key = object() if prompt.taps or rest[0] in node.children else rest[0]
             by_prefix: dict[TokenIds, Node] = {(): node.add_child(key, rest)}
-            for prefix, read in reads.items():
+            for prefix, lookup in lookups.items():
                 if prefix:
                     by_prefix[prefix] = by_prefix[prefix[:-1]].add_child(object(), prefix[-1:])
-                by_prefix[prefix].read, by_prefix[prefix].reader = read, job
+                by_prefix[prefix].lookup, by_prefix[prefix].owner = lookup, job
                 self._hold(by_prefix[prefix], job)
                 yield by_prefix[prefix]
 
@@ -89,11 +105,11 @@ class PrefixTree:
         for job in node.holds:
             self.remaining[job] -= tokens
 
-    def release(self, read_node: Node) -> None:
-        """Give up a read, filled or not. What only it needed is freed or becomes cache."""
-        job, read_node.read, read_node.reader = read_node.reader, None, None
+    def release(self, target: Node) -> None:
+        """Give up a lookup, filled or not. What only it needed is freed or becomes cache."""
+        job, target.lookup, target.owner = target.owner, None, None
         assert job is not None
-        for node in read_node.lineage():
+        for node in target.lineage():
             node.holds[job] -= 1
             if node.holds[job]:
                 break
@@ -125,8 +141,8 @@ class PrefixTree:
             node.children.clear()
             node.memory = Memory()
 
-    def _hold(self, read_node: Node, job: Job) -> None:
-        for node in read_node.lineage():
+    def _hold(self, target: Node, job: Job) -> None:
+        for node in target.lineage():
             node.holds[job] += 1
             if node.holds[job] > 1:
                 break
@@ -135,8 +151,8 @@ class PrefixTree:
 
     def _add_reusable(self, top: Node, tokens: TokenIds) -> Node:
         node = self._descend(top, tokens)
-        if node.end < len(tokens):
-            node = node.add_child(tokens[node.end], tokens[node.end :])
+        if rest := tokens[node.end - top.end :]:
+            node = node.add_child(rest[0], rest)
         for ancestor in node.lineage() if tokens else ():
             ancestor.reusable = self.cache_bytes > 0
         return node
@@ -151,7 +167,7 @@ class PrefixTree:
         return node
 
     def _split(self, node: Node, length: int) -> Node:
-        """Put the first tokens in a new parent. The node keeps its end, and so its read."""
+        """Put the first tokens in a new parent. The node keeps its end, and so its lookup."""
         assert node.parent is not None
         front: Memory | None
         uncomputed = node.uncomputed

@@ -3,28 +3,42 @@
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
+from scorer_service.engine.contract import Tap, Vector
 from scorer_service.engine.device import forward_pass
-from scorer_service.engine.head import fill_reads
-from scorer_service.engine.job import Job
+from scorer_service.engine.job import Job, Lookup
 from scorer_service.engine.tree.chunk import Chunk, plan_tokens
-from scorer_service.engine.tree.decoder import Decoder
 from scorer_service.engine.tree.memory import Memory
 from scorer_service.engine.tree.prefix_tree import Node, PrefixTree
 
 
+class ChunkResult(NamedTuple):
+    pieces: list[Tensor]  # For each kept segment.
+    log_probs: dict[Lookup, dict[int, float]]
+    pooled: dict[tuple[Lookup, Tap], Vector]  # This chunk's part of each mean.
+
+
+class ChunkModel(Protocol):
+    layers: int
+    most_lookups: int  # In one chunk. Each holds the logits of the whole vocabulary.
+
+    def __call__(self, chunk: Chunk) -> ChunkResult:
+        """Also fills in the kept segments' carries. Raises on a value that is not finite."""
+
+
 class TreeRunner:
-    def __init__(self, decoder: Decoder, cache_bytes: int) -> None:
-        self.decoder = decoder
+    def __init__(self, model: ChunkModel, cache_bytes: int) -> None:
+        self.model = model
+        self.layers = model.layers
         self.tree = PrefixTree(cache_bytes)
-        self._read_nodes: dict[Job, deque[Node]] = {}
+        self._targets: dict[Job, deque[Node]] = {}
 
     def admit(self, job: Job) -> None:
-        nodes = self._read_nodes[job] = deque()
-        nodes.extend(self.tree.insert(job))
+        nodes = self._targets[job] = deque()
+        nodes.extend(self.tree.insert(job, self.layers))
         needed: set[Node] = set()
         for node in nodes:
             needed.update(itertools.takewhile(lambda above: above not in needed, node.lineage()))
@@ -36,49 +50,41 @@ class TreeRunner:
 
     def run(self, shares: Mapping[Job, int]) -> None:
         lengths: dict[Node, int] = {}
-        planned = {job: plan_tokens(self._unread(job), n, lengths) for job, n in shares.items()}
-        if not lengths:
-            return
-        chunk = Chunk(lengths)
-        with forward_pass():
-            hidden, keys_values = self.decoder(chunk)
-            # A NaN must not reach the cache, where it would fail later requests too.
-            if not keys_values[-1].sum(dtype=torch.float32).isfinite():
-                raise FloatingPointError("a key or value is not finite")
-            pieces = {
-                node: keys_values[:, :, :, segment.start : segment.stop].clone()
-                for node, segment in chunk.segments.items()
-                if segment.keep
-            }
-            self._read(chunk, hidden)
-
-        # Nothing below can fail, so a chunk takes effect whole or not at all.
-        for node, piece in pieces.items():
-            node.memory = Memory([*node.memory.pieces, piece], chunk.segments[node].recurrent)
-        for node, length in lengths.items():
-            self.tree.advance(node, length)
-        for segment in chunk.reading:
-            self.tree.release(segment.node)
+        lookups_each = max(self.model.most_lookups // len(shares), 1)
+        planned = {
+            job: plan_tokens(itertools.islice(self._open(job), lookups_each), share, lengths)
+            for job, share in shares.items()
+        }
+        for depth in sorted({node.depth for node in lengths}):
+            self._run_chunk(Chunk({node: n for node, n in lengths.items() if node.depth == depth}))
         for job, tokens in planned.items():
             job.trace.computed_tokens += tokens
 
     def release(self, job: Job) -> None:
-        for node in self._unread(job):
+        for node in self._open(job):
             self.tree.release(node)
-        del self._read_nodes[job], self.tree.remaining[job]
+        del self._targets[job], self.tree.remaining[job]
 
     def drop_cache(self) -> None:
         self.tree.evict(0)
 
-    def _unread(self, job: Job) -> Iterator[Node]:
-        nodes = self._read_nodes[job]
-        while nodes and nodes[0].read is None:
+    def _open(self, job: Job) -> Iterator[Node]:
+        nodes = self._targets[job]
+        while nodes and nodes[0].lookup is None:
             nodes.popleft()
-        return (node for node in nodes if node.read is not None)
+        return (node for node in nodes if node.lookup is not None)
 
-    def _read(self, chunk: Chunk, hidden: Tensor) -> None:
-        reads = [segment.node.read for segment in chunk.reading if segment.node.read]
-        if reads:
-            wanted = [(row, token) for row, read in enumerate(reads) for token in read.next_tokens]
-            rows, tokens = torch.tensor(wanted, device=hidden.device).unbind(1)
-            fill_reads(reads, self.decoder.head.log_probs(hidden, rows, tokens), hidden)
+    def _run_chunk(self, chunk: Chunk) -> None:
+        with forward_pass():
+            result = self.model(chunk)
+        # Nothing below can fail, so a chunk takes effect whole or not at all.
+        for segment, piece in zip(chunk.kept, result.pieces, strict=True):
+            segment.node.memory = Memory([*segment.node.memory.pieces, piece], segment.carries)
+        for lookup, log_probs in result.log_probs.items():
+            lookup.log_probs = log_probs
+        for (lookup, tap), part in result.pooled.items():
+            lookup.pooled[tap] = part + lookup.pooled.get(tap, 0)
+        for node, segment in chunk.segments.items():
+            self.tree.advance(node, segment.length)
+        for segment in chunk.finishing:
+            self.tree.release(segment.node)

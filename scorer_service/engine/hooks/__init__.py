@@ -1,0 +1,1 @@
+"""What plugs the tree into an unmodified transformers model."""

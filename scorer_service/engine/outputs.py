@@ -1,0 +1,70 @@
+"""Where values leave a transformers model: its output layer, and taps on its decoder layers."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+# Weights upcast at once, so that they stay in a CPU's cache.
+BLOCK_ELEMENTS = 2**20
+
+
+class OutputLayer(nn.Module):
+    """Gives logits in fp32: in bf16, those near 20 lie 0.125 apart, which makes ties."""
+
+    def __init__(self, source: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = source.weight, source.bias
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        rows, weight = hidden.flatten(0, -2), self.weight
+        if weight.dtype == torch.float32:
+            logits = linear(rows.float(), weight)
+        elif weight.is_cpu:  # Block by block, so that weights tied to the embeddings are held once.
+            blocks = weight.split(BLOCK_ELEMENTS // weight.shape[1])
+            wide, columns = torch.empty(blocks[0].shape), rows.float().T
+            logits = torch.cat([wide[: len(b)].copy_(b) @ columns for b in blocks]).T.contiguous()
+        else:
+            logits = torch.mm(rows.to(weight.dtype), weight.T, out_dtype=torch.float32)
+        if self.bias is not None:
+            logits += self.bias
+        return torch.unflatten(logits, 0, hidden.shape[:-1])
+
+
+def give_logits_in_float32(model: Any) -> None:
+    """The model still applies its own scaling and caps afterwards."""
+    if type(output := model.get_output_embeddings()) is nn.Linear:
+        model.set_output_embeddings(OutputLayer(output))
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    count = model.config.get_text_config().num_hidden_layers
+    lists = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList))
+    return next((layers for layers in lists if len(layers) == count), nn.ModuleList())
+
+
+@contextlib.contextmanager
+def tapping(
+    model: Any, layers: Iterable[int], take: Callable[[int, Tensor], None]
+) -> Iterator[None]:
+    """While open, `take` gets each of those layers' numbers and outputs, as [tokens, hidden]."""
+
+    def hook(layer: int, _module: nn.Module, _inputs: object, output: Any) -> None:
+        take(layer, (output if isinstance(output, Tensor) else output[0])[0])
+
+    sources = [*list(decoder_layers(model))[:-1], model.get_decoder()]
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(sources[layer - 1].register_forward_hook(partial(hook, layer)))
+        yield
+
+
+def to_host(values: Tensor) -> Tensor:
+    values = values.cpu()
+    if not values.isfinite().all():
+        raise FloatingPointError("the model gave a value that is not finite")
+    return values

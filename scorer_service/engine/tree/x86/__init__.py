@@ -1,1 +1,0 @@
-"""C kernels for x86, built at start-up. Without gcc, or on other hardware, torch does the work."""

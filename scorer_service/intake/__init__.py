@@ -1,0 +1,1 @@
+"""What keeps a request cheap to take in. The bridge and the service share it."""

@@ -1,0 +1,124 @@
+"""Loads a model's files: safetensors only, and never code that comes with them."""
+
+import contextlib
+import copy
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedModel,
+)
+from transformers.quantizers.auto import AutoHfQuantizer
+
+from scorer_service.errors import SetupError
+
+CPU = torch.device("cpu")
+SCALE_NAME = re.compile(r"\.(weight|input)_(\w+_)?scale|\.scales$")
+
+
+def load_config(source: str, revision: str | None = None) -> Any:
+    with _explained(source):
+        return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
+
+
+def count_parameters(config: Any) -> int:
+    with _explained(config.name_or_path), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+    return int(model.num_parameters())
+
+
+def check_quantisation(source: str, config: Any, device: torch.device = CPU) -> bool:
+    """Whether it is quantised. transformers would skip a method that it does not know."""
+    holders = config, config.get_text_config()
+    if not (settings := next(filter(None, map(_quantisation, holders)), None)):
+        return False
+    try:
+        if not AutoHfQuantizer.supports_quant_method(settings):
+            raise ValueError(f"it does not know the method {settings['quant_method']}")
+        quantiser = AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=True)
+        quantiser.validate_environment(device_map={"": device}, weights_only=True)
+    except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise SetupError(
+            f"{source} is quantised, and transformers cannot load it here: "
+            f"{' '.join(str(error).split()).rstrip('.')}. "
+            "Or use an unquantised checkpoint, or SCORER_ENGINE=vllm"
+        ) from None
+    return True
+
+
+def load_tokenizer(source: str, revision: str | None = None) -> Any:
+    with _explained(source):
+        return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+
+
+def load_weights(
+    source: str, dtype: torch.dtype, revision: str | None = None, device: torch.device = CPU
+) -> PreTrainedModel:
+    """Only the text model, unless the list of quantised layers names those of the whole one."""
+    config = load_config(source, revision)
+    whole = config.get_text_config() is not config and _quantisation(config)
+    with _explained(source):
+        loaded: Any = (
+            AutoModelForImageTextToText if whole else AutoModelForCausalLM
+        ).from_pretrained(
+            source,
+            dtype=dtype,
+            device_map={"": device},
+            use_safetensors=True,
+            revision=revision,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    model: PreTrainedModel = loaded[0]
+    # transformers would fill these with random numbers and carry on.
+    if missing := sorted(loaded[1]["missing_keys"]):
+        raise SetupError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}")
+    # Some tools leave no note in the config that they have quantised the weights.
+    if scales := sorted(filter(SCALE_NAME.search, loaded[1]["unexpected_keys"])):
+        raise SetupError(
+            f"{source} is quantised in a way that transformers cannot load: it ignores {scales[0]}"
+        )
+    return model.requires_grad_(False)
+
+
+def fingerprint(model: PreTrainedModel) -> str:
+    """From a sample of every weight. It is the same in either precision, and ignores names."""
+    samples = sorted(
+        weight.flatten()[:: weight.numel() // 64 + 1].bfloat16().float().cpu().numpy().tobytes()
+        for weight in model.parameters()
+    )
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:16]
+
+
+def full_digest(model: PreTrainedModel) -> str:
+    """From the config and every byte of the weights, so the precision counts too."""
+    config = model.config.to_diff_dict() | {"_name_or_path": "", "transformers_version": ""}
+    digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True, default=str).encode())
+    for _, tensor in sorted(model.state_dict().items()):
+        digest.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
+    return digest.hexdigest()
+
+
+def _quantisation(config: Any) -> Any:
+    return getattr(config, "quantization_config", None)
+
+
+@contextlib.contextmanager
+def _explained(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise SetupError(
+            f"could not load the model {source}: {error}\n"
+            "SCORER_MODEL or --model takes a Hugging Face id or a folder with safetensors weights."
+        ) from error

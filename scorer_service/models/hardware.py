@@ -1,0 +1,71 @@
+"""Chooses the device and the precision, and says what a GPU lacks before anything downloads."""
+
+import logging
+import warnings
+
+import torch
+
+from scorer_service.engine.device import can_compile, has_bfloat16
+from scorer_service.errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+GIB = 2**30
+# For a chunk's activations and logits, beside the weights.
+WORKING_BYTES = GIB
+USE_THE_CPU = "or set SCORER_DEVICE=cpu"
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device(name)
+    with warnings.catch_warnings(record=True) as caught:  # That is how torch says why.
+        warnings.simplefilter("always")
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if any("driver" in str(w.message) and "too old" in str(w.message) for w in caught):
+        problem = (
+            f"the NVIDIA driver is too old for this torch, which is built for CUDA "
+            f"{torch.version.cuda}. Update the driver, or install a torch for an older CUDA"
+        )
+        if name != "auto":
+            raise SetupError(problem)
+        logger.warning("using the CPU, because %s", problem)
+    if name == "auto" and not count:
+        return torch.device("cpu")
+    device = torch.device("cuda" if name == "auto" else name)
+    if (device.index or 0) >= count:
+        raise SetupError(f"SCORER_DEVICE is {name}, but torch sees {count} CUDA devices")
+    _check_card(device)
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if has_bfloat16(device) else torch.float32
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def require_room(device: torch.device, weight_bytes: int, model: str) -> None:
+    if device.type != "cuda":
+        return
+    free, needed = torch.cuda.mem_get_info(device)[0], weight_bytes + WORKING_BYTES
+    if needed > free:
+        raise SetupError(
+            f"{model} needs {needed / GIB:.1f} GiB, but {torch.cuda.get_device_name(device)} has "
+            f"{free / GIB:.1f} GiB free. Choose a smaller --model, {USE_THE_CPU}"
+        )
+
+
+def _check_card(device: torch.device) -> None:
+    major, minor = torch.cuda.get_device_capability(device)
+    built_for = (int(arch.partition("_")[2].rstrip("af")) for arch in torch.cuda.get_arch_list())
+    if not torch.version.hip and major * 10 + minor < (oldest := min(built_for, default=0)):
+        raise SetupError(
+            f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and "
+            f"this torch needs {oldest / 10}. Install a torch for an older CUDA, {USE_THE_CPU}"
+        )
+    if not can_compile():
+        logger.warning(
+            "Triton finds no C compiler or no Python.h, so recurrent layers run more slowly. "
+            "Install gcc and Python's headers"
+        )

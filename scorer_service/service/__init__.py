@@ -1,0 +1,1 @@
+"""The pipeline behind every transport: authorise, plan, admit, reserve, score, settle."""

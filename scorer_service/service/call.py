@@ -1,0 +1,18 @@
+"""One request's passage: who sent it, and what is learned about it on the way."""
+
+from dataclasses import dataclass
+
+from scorer_service.engine.contract import Trace
+
+
+@dataclass
+class Call:
+    authorization: str
+    trace: Trace
+    # The same for all of our proxy's attempts; else unique. No caller can choose it.
+    id: str
+    stamp_rejected: bool  # It was stamped, but not with our secret.
+    key_name: str = ""
+    questions: int = 0
+    input_tokens: int = 0
+    low_mass_answers: int = 0

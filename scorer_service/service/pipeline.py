@@ -1,0 +1,119 @@
+"""From a request in any form to its answers. The cheapest refusals come first."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from scorer_service.access.gate import Gate
+from scorer_service.access.keys import Key, digest_of
+from scorer_service.access.ledger import Charge
+from scorer_service.errors import Reason, ScorerError
+from scorer_service.intake.allowance import Allowance
+from scorer_service.intake.limits import SMALL_REQUEST_BYTES
+from scorer_service.intake.turns import Turns
+from scorer_service.judging.answers import Answer
+from scorer_service.judging.questions import Request
+from scorer_service.service.call import Call
+from scorer_service.service.evaluator import Plan
+from scorer_service.service.readiness import Readiness
+from scorer_service.service.served_model import ServedModel
+from scorer_service.settings import Settings
+
+Response = TypeVar("Response")
+
+# What even the smallest request occupies while it waits.
+REQUEST_OVERHEAD_BYTES = 4096
+# With no answer for this long, a caller who gives up may have met an engine that hangs.
+SILENCE_S = 10
+LOW_LABEL_MASS = 0.5
+
+
+class Submission(Protocol[Response]):
+    """A request as its transport holds it."""
+
+    model: str
+    size_bytes: int
+
+    def read(self) -> Request:
+        """Check it. This can be slow, so it runs off the event loop."""
+
+    def respond(self, model_id: str, plan: Plan, answers: Sequence[Answer]) -> Response: ...
+
+    def serialised(self, response: Response) -> tuple[bytes, bytes]:
+        """The request and its response, for a recording."""
+
+
+class Pipeline:
+    def __init__(
+        self, model: ServedModel, gate: Gate, readiness: Readiness, settings: Settings
+    ) -> None:
+        self.model = model
+        self.readiness = readiness
+        self._gate = gate
+        self._timeout_s = settings.timeout_s
+        self.queued_bytes = Allowance(settings.queue_bytes, "bytes")
+        self.queued_tokens = Allowance(settings.queue_tokens or model.queue_tokens, "tokens")
+        self._small, self._large = Turns(), Turns()
+        self._answered_at = time.monotonic()
+
+    async def authenticate(self, call: Call) -> Key:
+        """A step of its own, so that a request with a wrong key need never be received."""
+        key = await self._gate.authenticate(call.authorization)
+        call.key_name = key.name
+        return key
+
+    async def answer(self, submission: Submission[Response], key: Key, call: Call) -> Response:
+        self._authorise(submission.model, key)
+        with self.readiness.working(), self.queued_bytes.share(key.id) as hold_bytes:
+            hold_bytes(submission.size_bytes + REQUEST_OVERHEAD_BYTES)
+            try:
+                async with asyncio.timeout(self._timeout_s), self._gate.counting(key):
+                    return await self._plan_and_score(submission, key, call)
+            except TimeoutError:
+                self.readiness.doubt_engine()
+                problem = f"the request was not answered within {self._timeout_s:g} seconds"
+                raise ScorerError(Reason.DEADLINE_EXCEEDED, problem) from None
+
+    def _authorise(self, name: str, key: Key) -> None:
+        model = self.model
+        if name not in ("", model.id, *model.aliases):
+            problem = f"{name[:60]!r} is not served here; use {model.id!r}"
+            raise ScorerError(Reason.UNKNOWN_MODEL, problem, "model")
+        if not key.allows(model.id, name):
+            problem = f"this key may use only {', '.join(key.models or ())}"
+            raise ScorerError(Reason.PERMISSION_DENIED, problem, "model")
+
+    async def _plan_and_score(
+        self, submission: Submission[Response], key: Key, call: Call
+    ) -> Response:
+        turns = self._large if submission.size_bytes > SMALL_REQUEST_BYTES else self._small
+        plan = await turns.run(key.id, lambda: self.model.evaluator.plan(submission.read()))
+        call.input_tokens = plan.input_tokens
+        charge = Charge(call.id, uuid.uuid4().hex, key.id, call.trace.request_id, plan.input_tokens)
+        with self.queued_tokens.share(key.id) as hold_tokens:
+            hold_tokens(plan.distinct_tokens)
+            async with self._gate.reserving(key, charge):
+                answers = await self._score(plan, key, call)
+                response = submission.respond(self.model.id, plan, answers)
+                await self._gate.settle(key, charge, lambda: submission.serialised(response))
+        return response
+
+    async def _score(self, plan: Plan, key: Key, call: Call) -> list[Answer]:
+        namespace = digest_of(f"cache {key.digest}")  # It can leave the process, as a cache salt.
+        try:
+            answers = await self.model.evaluator.score(plan, namespace, call.trace)
+        except Exception:
+            self.readiness.doubt_engine()
+            raise
+        except asyncio.CancelledError:
+            if time.monotonic() - self._answered_at > SILENCE_S:
+                self.readiness.doubt_engine()
+            raise
+        self._answered_at = time.monotonic()
+        call.low_mass_answers = sum(
+            item.reading.from_labels and answer.label_mass < LOW_LABEL_MASS
+            for item, answer in zip(plan.questions, answers, strict=True)
+        )
+        return answers
