@@ -36,7 +36,9 @@ class Counting(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
-            result = torch.zeros_like(args[0], device="cpu")  # A meta tensor has no values.
+            result: Any = torch.zeros_like(args[0], device="cpu")  # A meta tensor has no values.
+        elif op._opname == "_local_scalar_dense" and args[0].is_meta:
+            result = False
         elif (
             op._opname != "rms_norm"
             and (parts := self._in_parts(op, args, kwargs)) is not NotImplemented
@@ -70,7 +72,7 @@ def count_operations(shape: str) -> dict[str, int]:
     rng, counts = random.Random(0), {}
     for name, case in CASES.items():
         requests = [random_prompts(case, rng, config.vocab_size) for _ in range(case.clients)]
-        with Counting() as counting:
+        with Counting() as counting:  # type: ignore[no-untyped-call]
             run_together(runner, requests, BATCH_TOKENS["cuda"])
         counts[name] = counting.count
     return counts

@@ -4,10 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
-import shutil
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -22,12 +19,6 @@ def has_bfloat16(device: torch.device) -> bool:
         return device.type == "meta" or torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
-
-
-def can_compile() -> bool:
-    """Triton builds a small launcher in C for its GPU kernels."""
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def tune_host_memory() -> None:

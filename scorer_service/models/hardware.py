@@ -1,11 +1,17 @@
 """Chooses the device and the precision, and says what a GPU lacks before anything downloads."""
 
 import logging
+import os
+import shutil
+import sys
+import sysconfig
 import warnings
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 
-from scorer_service.engine.device import can_compile, has_bfloat16
+from scorer_service.engine.device import has_bfloat16
 from scorer_service.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -64,8 +70,17 @@ def _check_card(device: torch.device) -> None:
             f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and "
             f"this torch needs {oldest / 10}. Install a torch for an older CUDA, {USE_THE_CPU}"
         )
-    if not can_compile():
+
+
+def hide_unusable_kernels(device: torch.device, dtype: torch.dtype) -> None:
+    """transformers calls flash-linear-attention wherever it is installed, and so would fail."""
+    # Triton builds a small launcher in C for each kernel.
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    compiles = compiler and Path(sysconfig.get_path("include"), "Python.h").exists()
+    if device.type == "cuda" and not compiles:
         logger.warning(
             "Triton finds no C compiler or no Python.h, so recurrent layers run more slowly. "
             "Install gcc and Python's headers"
         )
+    if not (device.type == "cuda" and dtype == torch.bfloat16 and compiles):
+        sys.modules.setdefault("fla", cast(Any, None))  # Importing it now fails.

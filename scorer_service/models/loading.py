@@ -41,6 +41,7 @@ def load(settings: Settings) -> LoadedModel:
 def _local(settings: Settings) -> LoadedModel:
     device = hardware.choose_device(settings.device)
     dtype = hardware.choose_dtype(settings.dtype, device)
+    hardware.hide_unusable_kernels(device, dtype)
     source = find_source(settings, DEFAULT_MODELS[device.type])
     logger.info("loading %s", source.checkpoint)
 

@@ -44,8 +44,9 @@ def test_a_labelled_export_asks_the_same_questions_again(operator, store, start,
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
     [labelled], _ = read_labelled(tmp_path / "rows.jsonl", None, None, ReadOptions())
     [original] = stored(store)
-    assert labelled.request.state == original.request.state
-    assert list(labelled.request.questions) == list(original.request.questions)
+    request = type(labelled.request).FromString(original.request)
+    assert labelled.request.state == request.state
+    assert list(labelled.request.questions) == list(request.questions)
 
 
 @pytest.mark.parametrize("by", ["server", "command"])

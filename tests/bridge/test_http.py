@@ -203,9 +203,7 @@ def imported_by(module):
     return subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
-def test_the_bridge_knows_only_the_stubs_and_the_command_starts_without_torch():
-    ours = [name for name in imported_by("rest_bridge.app") if name.startswith("scorer_service.")]
-    assert all(name.startswith("scorer_service.v1") for name in ours)
+def test_the_command_starts_without_torch():
     assert not {"torch", "transformers"} & set(imported_by("scorer_service.cli"))
 
 

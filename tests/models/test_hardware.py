@@ -1,6 +1,8 @@
 """What a GPU can lack. torch's answers about the card are scripted."""
 
+import sys
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -60,9 +62,11 @@ def test_an_old_driver_is_named(monkeypatch, caplog):
         hardware.choose_device("cuda")
 
 
-def test_a_missing_compiler_is_named_and_stops_nothing(card, monkeypatch, caplog):
-    card()
+def test_a_missing_compiler_is_named_and_turns_off_the_kernels_that_need_it(monkeypatch, caplog):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
-    assert hardware.choose_device("auto").type == "cuda"
+    with patch.dict(sys.modules):
+        sys.modules.pop("fla", None)
+        hardware.hide_unusable_kernels(torch.device("cuda"), torch.bfloat16)
+        assert sys.modules["fla"] is None
     assert "Install gcc" in caplog.text

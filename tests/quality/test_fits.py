@@ -30,7 +30,9 @@ def one_fit(correction, *names, readout="plain"):
 
 BIASED = one_fit(Correction(Method.TEMPERATURE_AND_BIAS, 2, np.log([81.0, 1.0])), "z", "a")
 HEAD = one_fit(Correction(Method.HEAD, 1, np.zeros(2), np.arange(6.0).reshape(3, 2).T), "x", "y")
-FOR_TYPE = {Kind.CHOICE: Fit("choice", Correction(Method.TYPE_TEMPERATURE, 3), frozenset())}
+FOR_TYPE = {
+    Kind.CHOICE: Fit("choice", Correction(Method.TYPE_TEMPERATURE, 3), frozenset(), readout="plain")
+}
 
 
 def test_fits_accumulate_in_a_folder(tmp_path):

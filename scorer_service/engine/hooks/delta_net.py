@@ -112,7 +112,7 @@ class PackedDeltaNet(nn.Module):
     def _convolve(self, windows: Tensor) -> Tensor:
         """A causal depthwise convolution as shifted products, which needs no transposing."""
         rows = len(windows) - len(self._filter) + 1
-        total = windows[:rows] * self._filter[0]
+        total: Tensor = windows[:rows] * self._filter[0]
         for shift in range(1, len(self._filter)):
             total.addcmul_(windows[shift : shift + rows], self._filter[shift])
         return total

@@ -42,13 +42,12 @@ class Projection(nn.Module):
 
     def forward(self, x: Tensor, with_silu: bool = False, times: Tensor | None = None) -> Tensor:
         x, weight, bias = x.to(self.dtype), self._weight, self.bias
-        y: Tensor
         if weight.is_mkldnn:
-            product = torch.ops.mkldnn._linear_pointwise
+            product: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise
             if times is None:
                 y = product(x, weight, bias, "swish" if with_silu else "none", [], "")
             else:
-                y = product.binary(x, times, weight, bias, "mul")
+                y = torch.ops.mkldnn._linear_pointwise.binary(x, times, weight, bias, "mul")
             return y
         if self._emulated:  # The arithmetic of bf16 hardware, at nearly the speed of fp32.
             y = linear(x.float(), weight.float(), None if bias is None else bias.float()).to(

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from scorer_service.engine.contract import Tap
-from scorer_service.engine.device import can_compile
 from scorer_service.engine.hooks import attention
 from scorer_service.engine.hooks.context import Context
 from scorer_service.engine.hooks.delta_net import Levels, PackedDeltaNet, is_delta_net
@@ -33,7 +32,7 @@ class Kernels(NamedTuple):
     @classmethod
     def for_model(cls, model: Any) -> "Kernels":
         packed = model.device.type == "cuda" and model.dtype == torch.bfloat16
-        has_fla = packed and importlib.util.find_spec("fla") and can_compile()
+        has_fla = packed and importlib.util.find_spec("fla")
         return cls(packed, fla_delta_rule if has_fla else torch_delta_rule)
 
 
