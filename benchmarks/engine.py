@@ -77,7 +77,7 @@ async def main(arguments: argparse.Namespace) -> None:
     with device:
         stock = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
     tune_host_memory()
-    speed_up((own := copy.deepcopy(stock)).get_decoder())
+    speed_up(own := copy.deepcopy(stock))
     runner = TreeRunner(HookedModel(own), cache_bytes=0)
     batch_tokens = arguments.batch_tokens or BATCH_TOKENS[device.type]
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"

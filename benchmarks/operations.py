@@ -67,7 +67,7 @@ def count_operations(shape: str) -> dict[str, int]:
     config = AutoConfig.for_model(**SHAPES[shape], tie_word_embeddings=True)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    speed_up(model.get_decoder())
+    speed_up(model)
     runner = TreeRunner(HookedModel(model, Kernels(True, _one_kernel)), cache_bytes=2**34)
     rng, counts = random.Random(0), {}
     for name, case in CASES.items():

@@ -105,7 +105,7 @@ def tiny_model(family):
 
 def tree_runner(model, cache_bytes=2**24, device=CPU, kernels=None):
     model = copy.deepcopy(model).to(device)
-    speed_up(model.get_decoder())
+    speed_up(model)
     return TreeRunner(HookedModel(model, kernels), cache_bytes)
 
 

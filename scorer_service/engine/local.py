@@ -29,16 +29,22 @@ GPU_CACHE_SHARE = 0.5
 def start_engine(
     wanted: str,
     load: Callable[[], Any],
+    dtype: torch.dtype | None = None,
     batch_tokens: int | None = None,
     cache_bytes: int | None = None,
 ) -> tuple[Scheduler, str]:
-    """The engine and its name. `load` returns a new model on its device at each call."""
+    """The engine and its name. `load` returns a new model on its device at each call.
+
+    A model in 16 bits is widened if `dtype` is fp32.
+    """
+    tune_host_memory()
     model = load()
     device = model.device
-    tune_host_memory()
     runner: Runner | str = "it was asked for"
     if wanted != "reference":
-        runner = check.why_unsupported(model.config.get_text_config()) or _checked_tree(model)
+        runner = check.why_unsupported(model.config.get_text_config()) or _checked_tree(
+            model, dtype
+        )
     if isinstance(runner, TreeRunner):
         runner.tree.cache_bytes = _default_cache(device) if cache_bytes is None else cache_bytes
         name = "tree"
@@ -49,7 +55,8 @@ def start_engine(
             del model  # The attempt has altered it.
             gc.collect()
             model = load()
-        runner, name = ReferenceRunner(model), "reference"
+        widens = dtype == torch.float32 != model.dtype
+        runner, name = ReferenceRunner(model.float() if widens else model), "reference"
     dismiss_openmp_threads()
     return Scheduler(runner, batch_tokens or BATCH_TOKENS[device.type]), name
 
@@ -61,11 +68,11 @@ def refuse_unless_auto(wanted: str, reason: str | None) -> None:
         )
 
 
-def _checked_tree(model: Any) -> TreeRunner | str:
+def _checked_tree(model: Any, dtype: torch.dtype | None) -> TreeRunner | str:
     """Or why there is none."""
-    vocabulary, dtype = model.config.get_text_config().vocab_size, model.dtype
+    vocabulary = model.config.get_text_config().vocab_size
     try:
-        speed_up(model.get_decoder())
+        speed_up(model, dtype)
         expected = check.awkward_results(ReferenceRunner(model), vocabulary)
         runner = TreeRunner(HookedModel(model), CPU_CACHE_BYTES)
         found = check.awkward_results(runner, vocabulary)
@@ -73,7 +80,7 @@ def _checked_tree(model: Any) -> TreeRunner | str:
         return str(error)
     except Exception as error:  # The prompts are ours, so the message holds no user's text.
         return f"its check failed with {type(error).__name__}: {str(error)[:300]}"
-    return check.why_different(found, expected, dtype) or runner
+    return check.why_different(found, expected, model.dtype) or runner
 
 
 def _default_cache(device: torch.device) -> int:

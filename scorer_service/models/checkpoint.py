@@ -2,15 +2,21 @@
 
 import contextlib
 import copy
+import ctypes
 import hashlib
 import json
+import mmap
 import re
+import sys
+import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from safetensors import SafetensorError
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -62,9 +68,12 @@ def load_tokenizer(source: str, revision: str | None = None) -> Any:
 
 
 def load_weights(
-    source: str, dtype: torch.dtype, revision: str | None = None, device: torch.device = CPU
+    source: str, dtype: torch.dtype | None, revision: str | None = None, device: torch.device = CPU
 ) -> PreTrainedModel:
-    """Only the text model, unless the list of quantised layers names those of the whole one."""
+    """Only the text model, unless the list of quantised layers names those of the whole one.
+
+    With no `dtype`, the weights keep the precision that they are stored in.
+    """
     config = load_config(source, revision)
     whole = config.get_text_config() is not config and _quantisation(config)
     with _explained(source):
@@ -72,7 +81,7 @@ def load_weights(
             AutoModelForImageTextToText if whole else AutoModelForCausalLM
         ).from_pretrained(
             source,
-            dtype=dtype,
+            dtype=dtype or _stored_dtype(source, revision),
             device_map={"": device},
             use_safetensors=True,
             revision=revision,
@@ -88,6 +97,7 @@ def load_weights(
         raise SetupError(
             f"{source} is quantised in a way that transformers cannot load: it ignores {scales[0]}"
         )
+    _release_pages_when_dropped(model)
     return model.requires_grad_(False)
 
 
@@ -107,6 +117,30 @@ def full_digest(model: PreTrainedModel) -> str:
     for _, tensor in sorted(model.state_dict().items()):
         digest.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()
+
+
+def _stored_dtype(source: str, revision: str | None) -> torch.dtype:
+    """From the files, as a config can name fewer bits than they hold."""
+    folder = source if Path(source).is_dir() else _downloaded(source, revision)
+    found = set()
+    for path in Path(folder).glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get("".join(found), torch.float32)
+
+
+def _downloaded(source: str, revision: str | None) -> str:
+    return str(snapshot_download(source, revision=revision, allow_patterns="model*.safetensors"))
+
+
+def _release_pages_when_dropped(model: PreTrainedModel) -> None:
+    """The weights map their file, which stays in memory whole until the last of them is gone."""
+    for storage in (weight.untyped_storage() for weight in model.parameters() if weight.is_cpu):
+        start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
+        size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if sys.platform == "linux" and size > 0 and not storage.resizable():
+            pages = ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED
+            weakref.finalize(storage, ctypes.CDLL(None).madvise, *pages).atexit = False
 
 
 def _quantisation(config: Any) -> Any:

@@ -3,6 +3,8 @@
 import logging
 from typing import Any, NamedTuple
 
+import torch
+
 from scorer_service.engine import check, local
 from scorer_service.engine.contract import Engine
 from scorer_service.errors import SetupError
@@ -50,22 +52,27 @@ def _local(settings: Settings) -> LoadedModel:
     plain = Plain(ChatTokenizer(_tokenizer(source, settings)))
     local.refuse_unless_auto(settings.engine, check.why_unsupported(config.get_text_config()))
     parameters = checkpoint.count_parameters(config)
-    if not checkpoint.check_quantisation(source.checkpoint, config, device):
+    if not (quantised := checkpoint.check_quantisation(source.checkpoint, config, device)):
         hardware.require_room(device, parameters * dtype.itemsize, source.name)
+    as_stored = dtype == torch.float32 and not (
+        quantised or source.adapter
+    )  # The engine widens it.
     digests: list[str] = []
 
     def load_weights() -> Any:
-        model = checkpoint.load_weights(source.checkpoint, dtype, source.revision, device)
+        model = checkpoint.load_weights(
+            source.checkpoint, None if as_stored else dtype, source.revision, device
+        )
         fingerprint = checkpoint.fingerprint(model)
         if source.adapter:
             from scorer_service.models.adapter import merge_adapter  # PEFT is slow to import.
 
             model = merge_adapter(model, source.adapter)
-        digests[:] = fingerprint, checkpoint.full_digest(model)
+        digests[:] = fingerprint, f"{checkpoint.full_digest(model)} {dtype}"
         return model
 
     engine, name = local.start_engine(
-        settings.engine, load_weights, settings.batch_tokens, settings.cache_bytes
+        settings.engine, load_weights, dtype, settings.batch_tokens, settings.cache_bytes
     )
     affordable = int(CPU_QUEUE_FLOP / (2 * parameters)) if device.type == "cpu" else None
     return LoadedModel(

@@ -1,7 +1,9 @@
 """In fp32 the tree engine gives what plain transformers gives, whatever shares the tree."""
 
+import copy
 import functools
 import itertools
+import platform
 import random
 from unittest.mock import Mock
 
@@ -10,10 +12,11 @@ import pytest
 import torch
 
 from scorer_service.engine.contract import Prompt, Tap
-from scorer_service.engine.hooks import packed_attention
+from scorer_service.engine.hooks import dense, packed_attention
 from scorer_service.engine.hooks.delta_rule import torch_delta_rule
-from scorer_service.engine.hooks.model import Kernels
+from scorer_service.engine.hooks.model import HookedModel, Kernels
 from scorer_service.engine.job import Job
+from scorer_service.engine.tree.runner import TreeRunner
 from tests.tiny_models import (
     FAMILIES,
     VOCABULARY,
@@ -162,3 +165,14 @@ def test_short_questions_on_a_long_cached_state_on_cuda(family):
     for question_tokens in (220, 240) * 3:
         prompts = [Prompt(state, tokens(rng, question_tokens), LETTERS)]
         assert_close(run_job(tree, prompts), run_job(reference_runner(model_of(family)), prompts))
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_weights_are_held_in_16_bits_only_where_that_loses_nothing(monkeypatch, stored):
+    monkeypatch.setattr(dense, "LARGE_MODEL_WEIGHTS", 0)
+    model, prompts = tiny_model("llama-biased").to(stored), [Prompt((1, 2, 3), (4, 5), LETTERS)]
+    expected = run_job(reference_runner(copy.deepcopy(model).float()), prompts)
+    dense.speed_up(model, torch.float32)
+    assert_close(run_job(TreeRunner(HookedModel(model), 0), prompts), expected)
+    halved = model.model.layers[0].self_attn.q_proj._halved is not None
+    assert halved == (stored == torch.bfloat16 and platform.machine() == "x86_64")

@@ -1,17 +1,17 @@
 """Faster stand-ins for the modules that act token by token. Each is tried before it is used."""
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
 
-from scorer_service.engine.device import has_bfloat16
+from scorer_service.engine.hooks.projection import Projection
+from scorer_service.engine.outputs import decoder_layers
 
-# oneDNN picks a weight layout for a typical number of rows; it serves all others as well.
-PACKING_ROWS = 256
+# From this size on, fp32 weights are held in 16 bits where that loses nothing.
+LARGE_MODEL_WEIGHTS = 10**9
 # The gate, the input and the output of a gated MLP. One name for the first two means one matrix.
 MLP_NAMES = [
     ("gate_proj", "up_proj", "down_proj"),
@@ -19,43 +19,6 @@ MLP_NAMES = [
     ("input_linear", "input_linear", "output_linear"),
     ("w1", "w3", "w2"),
 ]
-
-
-class Projection(nn.Module):
-    """A linear layer that takes any precision, and can apply a gated MLP's steps to its output."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.dtype = weight.dtype
-        self.out_features, self.in_features = weight.shape
-        self.bias = None if bias is None else bias.clone()
-        self._emulated = weight.dtype == torch.bfloat16 and not has_bfloat16(weight.device)
-        packs = weight.is_cpu and torch.backends.mkldnn.is_available() and not self._emulated
-        pack = torch.ops.mkldnn._reorder_linear_weight
-        self._weight = pack(weight.detach(), PACKING_ROWS) if packs else weight.detach()
-
-    @functools.cached_property
-    def weight(self) -> Tensor:
-        """For the few models that reach past a layer."""
-        dense: Tensor = self._weight.to_dense()
-        return dense
-
-    def forward(self, x: Tensor, with_silu: bool = False, times: Tensor | None = None) -> Tensor:
-        x, weight, bias = x.to(self.dtype), self._weight, self.bias
-        if weight.is_mkldnn:
-            product: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise
-            if times is None:
-                y = product(x, weight, bias, "swish" if with_silu else "none", [], "")
-            else:
-                y = torch.ops.mkldnn._linear_pointwise.binary(x, times, weight, bias, "mul")
-            return y
-        if self._emulated:  # The arithmetic of bf16 hardware, at nearly the speed of fp32.
-            y = linear(x.float(), weight.float(), None if bias is None else bias.float()).to(
-                x.dtype
-            )
-        else:
-            y = linear(x, weight, bias)
-        return silu(y, inplace=True) if with_silu else y if times is None else y.mul_(times)
 
 
 class GatedMlp(nn.Module):
@@ -88,9 +51,21 @@ class RmsNorm(nn.Module):
 
 
 @torch.no_grad()
-def speed_up(decoder: nn.Module) -> None:
-    for stand_in in (_gated_mlp, _projection, _rms_norm):
-        replace_modules(decoder, stand_in)
+def speed_up(model: Any, dtype: torch.dtype | None = None) -> None:
+    """Also widens the model to `dtype`, a layer at a time, so that it is never held twice."""
+    project = partial(Projection, compact=model.num_parameters() > LARGE_MODEL_WEIGHTS)
+    widens = dtype == torch.float32 != model.dtype
+    for part in [*decoder_layers(model), model.get_decoder()]:
+        if widens:
+            part.float()
+        replace_modules(part, partial(_gated_mlp, project))
+        replace_modules(part, lambda m: project(m.weight, m.bias) if _is_plain_linear(m) else None)
+        replace_modules(part, _rms_norm)
+    if widens:
+        model.float()
+    for weight in model.parameters():
+        if not weight.untyped_storage().resizable():  # It maps a file, which could be overwritten.
+            weight.data = weight.data.clone()
 
 
 def replace_modules(parent: nn.Module, stand_in: Callable[[Any], nn.Module | None]) -> None:
@@ -106,18 +81,14 @@ def _is_plain_linear(module: object) -> bool:
     return type(module) is nn.Linear and module.weight.dtype in (torch.float32, torch.bfloat16)
 
 
-def _projection(module: Any) -> Projection | None:
-    return Projection(module.weight, module.bias) if _is_plain_linear(module) else None
-
-
-def _gated_mlp(module: nn.Module) -> GatedMlp | None:
+def _gated_mlp(project: Callable[..., Projection], module: nn.Module) -> GatedMlp | None:
     linears: Any = {name: m for name, m in module.named_children() if _is_plain_linear(m)}
     if not (names := next((n for n in MLP_NAMES if set(n) == set(linears)), None)):
         return None
     gate, up, down = ((linears[name].weight, linears[name].bias) for name in names)
     if names[0] == names[1]:
         gate, up = zip(*((None, None) if x is None else x.chunk(2) for x in gate), strict=True)
-    mlp = GatedMlp(Projection(*gate), Projection(*up), Projection(*down))
+    mlp = GatedMlp(project(*gate), project(*up), project(*down))
     return mlp if _agree(module, mlp, gate[0][None, :1].repeat(1, 2, 1)) else None
 
 
