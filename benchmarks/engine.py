@@ -17,15 +17,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.padded import score_padded
 from benchmarks.timing import Ceiling, median_seconds, needed_flops, report
 from benchmarks.workloads import WORKLOADS, Workload, random_prompts
-from scorer_service.engine.batching import share_chunk
+from scorer_service.engine.batching import BATCH_TOKENS, share_chunk
 from scorer_service.engine.contract import Prompt
-from scorer_service.engine.device import tune_host_memory
 from scorer_service.engine.hooks.dense import speed_up
 from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.job import Job
-from scorer_service.engine.local import BATCH_TOKENS
 from scorer_service.engine.tree.runner import TreeRunner
-from scorer_service.models.hardware import choose_device, choose_dtype
+from scorer_service.models.hardware import choose_device, choose_dtype, tune_host_memory
 
 QWEN3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248_320, "head_dim": 256}
 SHAPES: dict[str, dict[str, Any]] = {

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from scorer_service.engine.contract import Prompt, label_branches
-from scorer_service.engine.hooks.projection import Projection
+from scorer_service.engine.projection import Projection
 
 T = TypeVar("T")
 

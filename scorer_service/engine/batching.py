@@ -6,6 +6,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# Enough rows to keep the matrix products efficient, and no more: short requests wait for a chunk.
+BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 # The oldest job gets this part of each chunk, and so does the one that has gone longest without
 # running. So neither a stream of short jobs nor a long one can starve another.
 SURE_SHARE = 1 / 4

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
-# Weights upcast at once, so that they stay in a CPU's cache.
-BLOCK_ELEMENTS = 2**20
+from scorer_service.engine.projection import Projection
+
+BLOCK_ROWS = 2**14  # Of the vocabulary, so that its weights are never all widened at once.
 
 
 class OutputLayer(nn.Module):
@@ -19,15 +19,17 @@ class OutputLayer(nn.Module):
     def __init__(self, source: nn.Linear) -> None:
         super().__init__()
         self.weight, self.bias = source.weight, source.bias
+        blocks = self.weight.split(BLOCK_ROWS) if self.weight.is_cpu else ()
+        self._blocks = [Projection(block.float(), None, compact=True) for block in blocks]
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows, weight = hidden.flatten(0, -2), self.weight
-        if weight.dtype == torch.float32:
-            logits = linear(rows.float(), weight)
-        elif weight.is_cpu:  # Block by block, so that weights tied to the embeddings are held once.
-            blocks = weight.split(BLOCK_ELEMENTS // weight.shape[1])
-            wide, columns = torch.empty(blocks[0].shape), rows.float().T
-            logits = torch.cat([wide[: len(b)].copy_(b) @ columns for b in blocks]).T.contiguous()
+        if not len(rows):
+            logits = rows.new_empty(0, len(weight))
+        elif self._blocks:
+            logits = torch.cat([block.forward(rows) for block in self._blocks], 1)
+        elif weight.dtype == torch.float32:
+            logits = rows @ weight.T
         else:
             logits = torch.mm(rows.to(weight.dtype), weight.T, out_dtype=torch.float32)
         if self.bias is not None:

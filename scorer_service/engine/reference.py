@@ -15,7 +15,8 @@ from scorer_service.engine.outputs import decoder_layers, give_logits_in_float32
 
 class ReferenceRunner:
     def __init__(self, model: Any) -> None:
-        give_logits_in_float32(model)
+        if model.dtype != torch.float32:
+            give_logits_in_float32(model)
         self._model = model
         self.layers = len(decoder_layers(model))
         self._passes: dict[Job, deque[tuple[Prompt, TokenIds, Lookup]]] = {}

@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import InvalidStateError
+from concurrent.futures import Executor, InvalidStateError, ThreadPoolExecutor
 from typing import Protocol
 
 from scorer_service.engine.batching import share_chunk
@@ -55,43 +55,51 @@ def run_alone(runner: Runner, job: Job, chunk_tokens: int) -> list[PromptResult]
 class Scheduler:
     """An Engine that merges waiting requests into chunks for a Runner."""
 
-    def __init__(self, runner: Runner, batch_tokens: int) -> None:
+    def __init__(self, runner: Runner, batch_tokens: int, thread: Executor | None = None) -> None:
+        """Models on one device share its thread, and take turns chunk by chunk."""
+        self.thread = thread or ThreadPoolExecutor(1, "device")
         self._runner = runner
         self.layers = runner.layers
         self._batch_tokens = batch_tokens
-        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
         # Oldest first, each with the most tokens that it may run at once.
         self._active: dict[Job, int] = {}
-        self._thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
-        self._thread.start()
+        self._turn_waiting = threading.Lock()
 
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
     ) -> list[PromptResult]:
         job, arrived = Job(prompts, namespace, trace), time.monotonic()
         self._arrivals.put(job)
+        self._ask_for_turn()
         try:
             return await asyncio.wrap_future(job.future)
         finally:
             job.trace.queue_s = time.monotonic() - arrived - job.trace.compute_s
 
     async def aclose(self) -> None:
-        self._arrivals.put(None)
-        await asyncio.to_thread(self._thread.join)
-
-    def _loop(self) -> None:
-        while True:
-            try:
-                if not self._admit_arrivals():
-                    break
-                self._step()
-            except Exception as error:  # If this thread died, every caller would hang.
-                log_fault(logger, error, *(job.trace.request_id for job in self._active))
-                for job in list(self._active):
-                    with contextlib.suppress(Exception):
-                        self._retire(job, ScorerError(Reason.INTERNAL, "the scheduler failed"))
+        await asyncio.to_thread(self.thread.shutdown)
         for job in self._active:
             job.future.cancel()
+
+    def _ask_for_turn(self) -> None:
+        if self._turn_waiting.acquire(blocking=False):
+            self.thread.submit(self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._turn_waiting.release()
+        try:
+            while not self._arrivals.empty():
+                self._active[job := self._arrivals.get()] = self._batch_tokens
+                self._runner.admit(job)
+            self._step()
+        except Exception as error:  # Else every caller would hang.
+            log_fault(logger, error, *(job.trace.request_id for job in self._active))
+            for job in list(self._active):
+                with contextlib.suppress(Exception):
+                    self._retire(job, ScorerError(Reason.INTERNAL, "the scheduler failed"))
+        if self._active or not self._arrivals.empty():
+            self._ask_for_turn()
 
     def _step(self) -> None:
         if remaining := self._retire_finished():
@@ -101,16 +109,6 @@ class Scheduler:
             for job in shares:
                 job.waiting_since = time.monotonic()
             self._retire_finished()
-
-    def _admit_arrivals(self) -> bool:
-        """Take all that waits, and sleep only when idle. Return False once closed."""
-        while not self._active or not self._arrivals.empty():
-            job = self._arrivals.get()
-            if job is None:
-                return False
-            self._active[job] = self._batch_tokens
-            self._runner.admit(job)
-        return True
 
     def _retire_finished(self) -> dict[Job, int]:
         """Let go of finished and cancelled jobs, and return the tokens that the others need."""

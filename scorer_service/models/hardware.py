@@ -1,7 +1,9 @@
-"""Chooses the device and the precision, and says what a GPU lacks before anything downloads."""
+"""Chooses and prepares the device, and says what a GPU lacks before anything downloads."""
 
+import ctypes
 import logging
 import os
+import platform
 import shutil
 import sys
 import sysconfig
@@ -16,6 +18,9 @@ from scorer_service.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
+OMP_PAUSE_SOFT = 1
+# oneDNN keeps generated code for each shape that it meets. Its own limit lets that reach 650 MB.
+KEPT_KERNELS = 192
 GIB = 2**30
 # For a chunk's activations and logits, beside the weights.
 WORKING_BYTES = GIB
@@ -84,3 +89,23 @@ def hide_unusable_kernels(device: torch.device, dtype: torch.dtype) -> None:
         )
     if not (device.type == "cuda" and dtype == torch.bfloat16 and compiles):
         sys.modules.setdefault("fla", cast(Any, None))  # Importing it now fails.
+
+
+def tune_host_memory() -> None:
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(KEPT_KERNELS))
+    # By default glibc returns each layer's temporaries to the kernel, and faults them in again.
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, mebibytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)
+
+
+def dismiss_openmp_threads() -> None:
+    """End the calling thread's pool, which loading started.
+
+    With more threads than cores, idle or not, OpenMP sleeps between operations instead of spinning.
+    That makes a short request half as slow again.
+    """
+    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+        pause(OMP_PAUSE_SOFT)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from scorer_service.engine import check, local
 from scorer_service.engine.contract import Engine
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Basis
@@ -13,7 +12,7 @@ from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.readouts.catalogue import Readouts
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
-from scorer_service.models import checkpoint, hardware, remote
+from scorer_service.models import check, checkpoint, engines, hardware, remote
 from scorer_service.models.source import ModelSource, find_source
 from scorer_service.settings import Settings
 
@@ -50,7 +49,7 @@ def _local(settings: Settings) -> LoadedModel:
     # The small files first, so that an unusable model is refused before its weights download.
     config = checkpoint.load_config(source.checkpoint, source.revision)
     plain = Plain(ChatTokenizer(_tokenizer(source, settings)))
-    local.refuse_unless_auto(settings.engine, check.why_unsupported(config.get_text_config()))
+    engines.refuse_unless_auto(settings.engine, check.why_unsupported(config.get_text_config()))
     parameters = checkpoint.count_parameters(config)
     if not (quantised := checkpoint.check_quantisation(source.checkpoint, config, device)):
         hardware.require_room(device, parameters * dtype.itemsize, source.name)
@@ -71,7 +70,7 @@ def _local(settings: Settings) -> LoadedModel:
         digests[:] = fingerprint, f"{checkpoint.full_digest(model)} {dtype}"
         return model
 
-    engine, name = local.start_engine(
+    engine, name = engines.start_engine(
         settings.engine, load_weights, dtype, settings.batch_tokens, settings.cache_bytes
     )
     affordable = int(CPU_QUEUE_FLOP / (2 * parameters)) if device.type == "cpu" else None

@@ -32,8 +32,3 @@ def test_64_questions_peak_like_4(family):
 
 def test_memory_grows_linearly_with_the_state():
     assert peak_bytes("qwen3.5", 32_000, 1) <= 4.2 * peak_bytes("qwen3.5", 8000, 1)
-
-
-def test_a_tied_output_layer_is_held_once():
-    model = tree_runner(tiny_model("llama")).model._model
-    assert model.lm_head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from scorer_service.engine.hooks.projection import Projection
 from scorer_service.engine.outputs import decoder_layers
+from scorer_service.engine.projection import Projection
 
 # From this size on, fp32 weights are held in 16 bits where that loses nothing.
 LARGE_MODEL_WEIGHTS = 10**9

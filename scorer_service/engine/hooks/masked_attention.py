@@ -24,7 +24,7 @@ class BlockCosts(NamedTuple):
 CPU_COSTS = BlockCosts(most_rows=80, gather_rows=16, call_pairs=2048)
 GPU_COSTS = BlockCosts(most_rows=1024, gather_rows=64, call_pairs=2**22)
 # Whole vectors make a softmax quicker, and fewer shapes make fewer kernels to generate.
-KEY_MULTIPLE = 32
+KEY_MULTIPLE, MASK_MULTIPLE = 32, 64
 
 
 @dataclass
@@ -56,10 +56,11 @@ class _Block:
         partly = visible.any(0) & ~common
         spare = -(common.sum() + partly.sum()) % KEY_MULTIPLE
         self.keys = context.send(np.concatenate([keys[common], keys[partly], keys[[0] * spare]]))
-        self.unmasked = int(common.sum()) // KEY_MULTIPLE * KEY_MULTIPLE
+        masked = partly.sum() + spare
+        self.unmasked = max(int(common.sum() - -masked % MASK_MULTIPLE), 0)
         padding = (0, 0), (common.sum() - self.unmasked, spare)
         visible = np.pad(visible[:, partly], padding, constant_values=(True, False))
-        self.mask = context.send(np.where(visible, 0, -np.inf), context.dtype)
+        self.mask = context.send(np.where(visible, 0, -np.inf), context.dtype).contiguous()
         self._by_head: dict[int, Tensor] = {}
 
     def gather(self, table: Tensor) -> Tensor:

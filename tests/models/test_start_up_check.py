@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from scorer_service.engine import check
 from scorer_service.engine.contract import Prompt
 from scorer_service.engine.hooks import attention
-from scorer_service.engine.local import start_engine
 from scorer_service.errors import SetupError
+from scorer_service.models import check
+from scorer_service.models.engines import start_engine
 from tests.tiny_models import FAMILIES, SHAPE, randomise, tiny_model
 
 PROMPT = Prompt(tuple(range(3, 20)), tuple(range(20, 30)), ((1,), (2,)))

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from scorer_service.engine import check
-from scorer_service.engine.device import dismiss_openmp_threads, tune_host_memory
+from scorer_service.engine.batching import BATCH_TOKENS
 from scorer_service.engine.hooks.attention import Unsupported
 from scorer_service.engine.hooks.dense import speed_up
 from scorer_service.engine.hooks.model import HookedModel
@@ -16,11 +15,11 @@ from scorer_service.engine.reference import ReferenceRunner
 from scorer_service.engine.scheduler import Runner, Scheduler
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
+from scorer_service.models import check
+from scorer_service.models.hardware import dismiss_openmp_threads, tune_host_memory
 
 logger = logging.getLogger(__name__)
 
-# Enough rows to keep the matrix products efficient, and no more: short requests wait for a chunk.
-BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 CPU_CACHE_BYTES = 2**30
 # Of a GPU's free memory. The rest is for the requests that are running.
 GPU_CACHE_SHARE = 0.5
