@@ -56,7 +56,8 @@ def tapping(
     """While open, `take` gets each of those layers' numbers and outputs, as [tokens, hidden]."""
 
     def hook(layer: int, _module: nn.Module, _inputs: object, output: Any) -> None:
-        take(layer, (output if isinstance(output, Tensor) else output[0])[0])
+        hidden = output if isinstance(output, Tensor) else output[0]
+        take(layer, hidden.flatten(0, -3)[0])  # Where there are several streams, the first.
 
     sources = [*list(decoder_layers(model))[:-1], model.get_decoder()]
     with contextlib.ExitStack() as stack:

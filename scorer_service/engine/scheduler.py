@@ -65,11 +65,14 @@ class Scheduler:
         # Oldest first, each with the most tokens that it may run at once.
         self._active: dict[Job, int] = {}
         self._turn_waiting = threading.Lock()
+        self._closed = False
 
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
     ) -> list[PromptResult]:
         job, arrived = Job(prompts, namespace, trace), time.monotonic()
+        if self._closed:
+            raise ScorerError(Reason.UNAVAILABLE, "the engine has stopped")
         self._arrivals.put(job)
         self._ask_for_turn()
         try:
@@ -78,7 +81,10 @@ class Scheduler:
             job.trace.queue_s = time.monotonic() - arrived - job.trace.compute_s
 
     async def aclose(self) -> None:
+        self._closed = True
         await asyncio.to_thread(self.thread.shutdown)
+        while not self._arrivals.empty():
+            self._arrivals.get().future.cancel()
         for job in self._active:
             job.future.cancel()
 

@@ -29,8 +29,9 @@ def merge_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
 
     if getattr(model, "is_quantized", False):
         raise SetupError("an adapter cannot be merged into quantised weights; use unquantised ones")
+    renamed = str if hasattr(model.base_model, "language_model") else _text_only
     # No text reaches a vision or audio tower, so what was trained there changes no answer.
-    tensors = {_text_only(name): value for name, value in stored.items() if not TOWER.search(name)}
+    tensors = {renamed(name): value for name, value in stored.items() if not TOWER.search(name)}
 
     # The tensors say what was trained. PEFT's patterns would skip what they do not find.
     targets = {
@@ -41,8 +42,8 @@ def merge_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
         raise SetupError(f"the adapter's tensors for {unmatched[0]} match no module of the model")
     config.target_modules = sorted(targets)
     config.layers_to_transform = config.layers_pattern = None
-    config.rank_pattern = {_text_only(k): v for k, v in (config.rank_pattern or {}).items()}
-    config.alpha_pattern = {_text_only(k): v for k, v in (config.alpha_pattern or {}).items()}
+    config.rank_pattern = {renamed(k): v for k, v in (config.rank_pattern or {}).items()}
+    config.alpha_pattern = {renamed(k): v for k, v in (config.alpha_pattern or {}).items()}
     _untie_if_changed(model, targets)
 
     try:

@@ -18,6 +18,7 @@ import xxhash
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -39,7 +40,7 @@ def load_config(source: str, revision: str | None = None) -> Any:
 
 def count_parameters(config: Any) -> int:
     with _explained(config.name_or_path), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+        model = _auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=False)
     return int(model.num_parameters())
 
 
@@ -70,25 +71,24 @@ def load_tokenizer(source: str, revision: str | None = None) -> Any:
 def load_weights(
     source: str, dtype: torch.dtype | None, revision: str | None = None, device: torch.device = CPU
 ) -> PreTrainedModel:
-    """Only the text model, unless the list of quantised layers names those of the whole one.
-
-    With no `dtype`, the weights keep the precision that they are stored in.
-    """
+    """With no `dtype`, the weights keep their stored precision, to be widened to fp32 later."""
     config = load_config(source, revision)
-    whole = config.get_text_config() is not config and _quantisation(config)
+    # torch's fused attention has no soft cap, and older transformers drop it without a word.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _explained(source):
-        loaded: Any = (
-            AutoModelForImageTextToText if whole else AutoModelForCausalLM
-        ).from_pretrained(
+        loaded = _auto_class(config).from_pretrained(
             source,
             dtype=dtype or _stored_dtype(source, revision),
             device_map={"": device},
+            attn_implementation="eager" if capped else None,
             use_safetensors=True,
             revision=revision,
             trust_remote_code=False,
             output_loading_info=True,
         )
     model: PreTrainedModel = loaded[0]
+    if not dtype and any(b.is_floating_point() and b.itemsize < 4 for b in model.buffers()):
+        return load_weights(source, torch.float32, revision, device)  # A constant was rounded.
     # transformers would fill these with random numbers and carry on.
     if missing := sorted(loaded[1]["missing_keys"]):
         raise SetupError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}")
@@ -117,6 +117,13 @@ def full_digest(model: PreTrainedModel) -> str:
     for _, tensor in sorted(model.state_dict().items()):
         digest.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()
+
+
+def _auto_class(config: Any) -> Any:
+    """The text model alone where there is one, unless quantised layers are listed by full name."""
+    has_tower = config.get_text_config() is not config
+    whole = _quantisation(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if has_tower and whole else AutoModelForCausalLM
 
 
 def _stored_dtype(source: str, revision: str | None) -> torch.dtype:

@@ -1,3 +1,4 @@
+import asyncio
 import copy
 
 import pytest
@@ -5,14 +6,18 @@ import safetensors.torch
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    Mistral3Config,
+    Mistral3ForConditionalGeneration,
     Qwen3_5Config,
     Qwen3_5ForConditionalGeneration,
 )
 
 from scorer_service.engine.contract import Prompt
+from scorer_service.engine.hooks.dense import GatedMlp, speed_up
 from scorer_service.engine.outputs import OutputLayer
 from scorer_service.errors import SetupError
 from scorer_service.models import checkpoint
+from scorer_service.models.engines import start_engine
 from scorer_service.models.hardware import choose_dtype
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
@@ -63,6 +68,41 @@ def test_qwen3_5_loads_from_both_layouts(tmp_path, layout, tied):
     loaded = checkpoint.load_weights(str(tmp_path), torch.float32)
     assert not any("visual" in name for name, _ in loaded.named_parameters())
     assert run_job(tree_runner(loaded), [PROMPT])[0].log_probs == expected_log_probs(model)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3"])
+def test_16_bit_files_in_fp32_give_what_a_plain_load_gives(tmp_path, family):
+    tiny_model(family).bfloat16().save_pretrained(tmp_path)
+    plain = AutoModelForCausalLM.from_pretrained(
+        tmp_path, dtype="float32", attn_implementation="eager"
+    )
+    engine, name = start_engine(
+        "auto", lambda: checkpoint.load_weights(str(tmp_path), None), torch.float32
+    )
+    [result] = asyncio.run(engine.score([PROMPT], ""))
+    assert (name, result.log_probs) == ("tree", expected_log_probs(plain))
+
+
+def test_a_model_with_no_class_for_text_alone_loads_whole(tmp_path):
+    vision = {"model_type": "pixtral", "hidden_size": 16, "num_hidden_layers": 1}
+    config = Mistral3Config(text_config=tiny_config("mistral"), vision_config=vision)
+    model = randomise(Mistral3ForConditionalGeneration(config))
+    model.save_pretrained(tmp_path)
+    assert checkpoint.count_parameters(config) == model.num_parameters()
+    loaded = checkpoint.load_weights(str(tmp_path), torch.float32)
+    assert run_job(tree_runner(loaded), [PROMPT])[0].log_probs == expected_log_probs(model)
+
+
+def test_an_mlp_that_clamps_large_values_is_left_as_it_is():
+    model = tiny_model("llama")
+    mlp = model.model.layers[0].mlp
+    mlp.act_fn.register_forward_hook(lambda _, __, x: x.clamp(max=20))
+    speed_up(model)
+    assert [layer.mlp is mlp or type(layer.mlp) for layer in model.model.layers] == [
+        True,
+        GatedMlp,
+        GatedMlp,
+    ]
 
 
 def test_pickled_weights_are_refused(tmp_path):

@@ -38,16 +38,16 @@ class GatedMlp(nn.Module):
 class RmsNorm(nn.Module):
     def __init__(self, scale: Tensor, eps: float, dtype: torch.dtype) -> None:
         super().__init__()
-        self._scale, self._eps, self.dtype = scale, eps, dtype
+        self.weight, self._eps, self.dtype = scale, eps, dtype
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.float()
         if not x.is_cpu:
-            return torch.rms_norm(x, self._scale.shape, self._scale, self._eps).to(self.dtype)
+            return torch.rms_norm(x, self.weight.shape, self.weight, self._eps).to(self.dtype)
         # On a CPU rms_norm is not fused, and writes more temporaries than this.
         factor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
         factor.div_(x.shape[-1]).add_(self._eps).rsqrt_()
-        return torch.mul(x, factor).mul_(self._scale).to(self.dtype)
+        return torch.mul(x, factor).mul_(self.weight).to(self.dtype)
 
 
 @torch.no_grad()
@@ -76,9 +76,12 @@ def replace_modules(parent: nn.Module, stand_in: Callable[[Any], nn.Module | Non
             setattr(parent, name, new)
 
 
-def _is_plain_linear(module: object) -> bool:
-    """Quantised layers are of other classes."""
-    return type(module) is nn.Linear and module.weight.dtype in (torch.float32, torch.bfloat16)
+def _is_plain_linear(module: Any) -> bool:
+    """A quantised layer is of another class, or has a `forward` of its own."""
+    plain = (
+        type(module) is nn.Linear and "forward" not in vars(module) and hasattr(module, "weight")
+    )
+    return plain and module.weight.dtype in (torch.float32, torch.bfloat16)
 
 
 def _gated_mlp(project: Callable[..., Projection], module: nn.Module) -> GatedMlp | None:
@@ -89,7 +92,7 @@ def _gated_mlp(project: Callable[..., Projection], module: nn.Module) -> GatedMl
     if names[0] == names[1]:
         gate, up = zip(*((None, None) if x is None else x.chunk(2) for x in gate), strict=True)
     mlp = GatedMlp(project(*gate), project(*up), project(*down))
-    return mlp if _agree(module, mlp, gate[0][None, :1].repeat(1, 2, 1)) else None
+    return mlp if _agree(module, mlp, gate[0]) else None
 
 
 def _rms_norm(module: Any) -> RmsNorm | None:
@@ -100,13 +103,15 @@ def _rms_norm(module: Any) -> RmsNorm | None:
     ones = torch.ones_like(weight[None, None], dtype=torch.float32)
     # Asked of the module itself, as some add 1 to their weights.
     norm = RmsNorm(module(ones * 2**20).flatten().float(), eps, weight.dtype)
-    return norm if _agree(module, norm, ones.to(weight.dtype)) else None
+    return norm if _agree(module, norm, weight) else None
 
 
 def _agree(module: nn.Module, stand_in: nn.Module, like: Tensor) -> bool:
     if like.is_meta:
         return True
-    x = torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like)
+    noise = torch.randn(1, 4, like.shape[-1], generator=torch.Generator().manual_seed(0))
+    # At several sizes, as a clamp or another activation shows only at some.
+    x = (noise * torch.tensor([[1], [4], [16], [64]])).to(like)
     try:
         expected = module(x)
     except TypeError:  # It takes more than one input.
@@ -114,4 +119,5 @@ def _agree(module: nn.Module, stand_in: nn.Module, like: Tensor) -> bool:
     roundings = 4 * torch.finfo(like.dtype).eps + 1e-5
     if not isinstance(expected, Tensor):
         return False
-    return bool((stand_in(x) - expected).float().norm() <= roundings * expected.float().norm())
+    errors = (stand_in(x) - expected).float().norm(dim=-1)
+    return bool((errors <= roundings * expected.float().norm(dim=-1)).all())
