@@ -14,7 +14,7 @@ from scorer_service.client.channel import Channel
 from scorer_service.engine.contract import Prompt, PromptResult, Trace
 from scorer_service.fits.fit import Basis
 from scorer_service.judging.budget import TokenLimits
-from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.readouts.catalogue import ModelTraits, Readouts
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.rpc.server import serving
 from scorer_service.service.evaluator import Evaluator
@@ -35,7 +35,9 @@ class InstantEngine:
 
 
 async def overhead_seconds(plain: Plain, bodies: Sequence[object]) -> float:
-    evaluator = Evaluator(Readouts(plain, 0), InstantEngine(), TokenLimits(2**15, 2**20))
+    evaluator = Evaluator(
+        Readouts(plain, ModelTraits()), InstantEngine(), TokenLimits(2**15, 2**20)
+    )
     basis = Basis("", None, None, "", 1, evaluator.readout)
     key, times = new_key(), []
     model = ServedModel("default", (), "", evaluator, basis, "", queue_tokens=2**20)

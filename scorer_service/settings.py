@@ -67,7 +67,8 @@ class Settings(BaseSettings):
     vllm_api_key: SecretStr | None = None
     vllm_concurrency: Count = 64
 
-    readout: Literal["plain", "balanced"] = "balanced"
+    readout: Literal["auto", "names", "balanced", "plain"] = "auto"
+    encoder: str = "sentence-transformers/all-MiniLM-L12-v2"
     temperature: Positive = 1.0
     choice_temperature: Positive | None = None
     noul_temperature: Positive | None = None

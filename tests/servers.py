@@ -78,7 +78,9 @@ class ScriptedEngine:
 def altered(model, **changes):
     """The model with parts of its evaluator replaced."""
     if "engine" in changes:
-        changes["readouts"] = Readouts(model.evaluator.readouts.plain, changes["engine"].layers)
+        old = model.evaluator.readouts
+        traits = old.traits._replace(layers=changes["engine"].layers)
+        changes = {"readouts": Readouts(old.plain, traits, old.encoder)} | changes
     return dataclasses.replace(model, evaluator=dataclasses.replace(model.evaluator, **changes))
 
 

@@ -70,7 +70,8 @@ class Scheduler:
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
     ) -> list[PromptResult]:
-        job, arrived = Job(prompts, namespace, trace), time.monotonic()
+        job = Job(prompts, namespace, trace)
+        arrived = time.monotonic() - job.trace.queue_s - job.trace.compute_s  # It may be in use.
         if self._closed:
             raise ScorerError(Reason.UNAVAILABLE, "the engine has stopped")
         self._arrivals.put(job)

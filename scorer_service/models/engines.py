@@ -16,7 +16,7 @@ from scorer_service.engine.scheduler import Runner, Scheduler
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
 from scorer_service.models import check
-from scorer_service.models.hardware import dismiss_openmp_threads, tune_host_memory
+from scorer_service.models.hardware import tune_host_memory
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,6 @@ def start_engine(
             model = load()
         widens = dtype == torch.float32 != model.dtype
         runner, name = ReferenceRunner(model.float() if widens else model), "reference"
-    dismiss_openmp_threads()
     return Scheduler(runner, batch_tokens or BATCH_TOKENS[device.type]), name
 
 

@@ -1,18 +1,21 @@
 """From settings to a model that is loaded and checked."""
 
+import contextlib
 import logging
 from typing import Any, NamedTuple
 
 import torch
 
 from scorer_service.engine.contract import Engine
+from scorer_service.engine.scheduler import Scheduler
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Basis
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
-from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.readouts.catalogue import ModelTraits, Readouts
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 from scorer_service.models import check, checkpoint, engines, hardware, remote
+from scorer_service.models.encoder import load_encoder
 from scorer_service.models.source import ModelSource, find_source
 from scorer_service.settings import Settings
 
@@ -30,13 +33,22 @@ class LoadedModel(NamedTuple):
     engine: Engine
     basis: Basis
     engine_digest: str
-    context_tokens: int | None
     queue_tokens: int
     description: str
 
 
-def load(settings: Settings) -> LoadedModel:
-    return _remote(settings) if settings.engine == "vllm" else _local(settings)
+def load(settings: Settings, encoder_for_fits: bool = False) -> LoadedModel:
+    loaded = _remote(settings) if settings.engine == "vllm" else _local(settings)
+    plain, traits = loaded.readouts.plain, loaded.readouts.traits
+    may_blend = settings.readout == "auto" and (settings.fits or not traits.keeps_balanced)
+    wanted = may_blend or settings.readout == "names" or encoder_for_fits
+    if wanted and settings.encoder.lower() != "none":
+        thread = loaded.engine.thread if isinstance(loaded.engine, Scheduler) else None
+        device = hardware.choose_device(settings.device if thread else "cpu")
+        encoder = load_encoder(settings.encoder, device, thread, settings.cache_bytes != 0)
+        loaded = loaded._replace(readouts=Readouts(plain, traits, encoder))
+    hardware.dismiss_openmp_threads()
+    return loaded
 
 
 def _local(settings: Settings) -> LoadedModel:
@@ -74,13 +86,14 @@ def _local(settings: Settings) -> LoadedModel:
         settings.engine, load_weights, dtype, settings.batch_tokens, settings.cache_bytes
     )
     affordable = int(CPU_QUEUE_FLOP / (2 * parameters)) if device.type == "cpu" else None
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    longest = min(context or settings.max_sequence_tokens, settings.max_sequence_tokens)
     return LoadedModel(
         source,
-        Readouts(plain, engine.layers),
+        Readouts(plain, ModelTraits(engine.layers, parameters, longest, source.trained)),
         engine,
         _basis(source, digests[0], plain, settings),
         digests[1],
-        getattr(config.get_text_config(), "max_position_embeddings", None),
         min(affordable or MOST_QUEUE_TOKENS, MOST_QUEUE_TOKENS),
         f"the {name} engine ({device}, {str(dtype).removeprefix('torch.')})",
     )
@@ -95,13 +108,18 @@ def _remote(settings: Settings) -> LoadedModel:
     plain = Plain(ChatTokenizer(tokenizer))
     remote.check_tokens(settings, served, tokenizer)
     engine = remote.engine_for(settings, served.id)
+    parameters = None
+    with contextlib.suppress(SetupError):  # The folder may hold a tokenizer alone.
+        config = checkpoint.load_config(source.checkpoint, source.revision)
+        parameters = checkpoint.count_parameters(config)
+    # vLLM needs room for the one token that it samples.
+    longest = min(served.max_model_len - 1, settings.max_sequence_tokens)
     return LoadedModel(
         source,
-        Readouts(plain, engine.layers),
+        Readouts(plain, ModelTraits(engine.layers, parameters, longest, source.trained)),
         engine,
         _basis(source, None, plain, settings),
         f"vLLM {served.checkpoint}",
-        served.max_model_len - 1,  # vLLM needs room for the one token that it samples.
         MOST_QUEUE_TOKENS,
         "vLLM",
     )

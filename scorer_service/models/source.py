@@ -36,6 +36,7 @@ class ModelSource:
     model_id: str
     revision: str | None = None
     adapter: Path | None = None
+    trained: bool = False  # An adapter or a contract says that it was trained on our prompt.
 
     @property
     def name(self) -> str:
@@ -51,9 +52,9 @@ class ModelSource:
 def find_source(settings: Settings, default_checkpoint: str) -> ModelSource:
     if not settings.adapter:
         checkpoint = settings.model or default_checkpoint
-        contract = _model_contract(checkpoint, settings.revision) or Contract()
-        model_id = settings.model_id or contract.model_id or _name(checkpoint)
-        return ModelSource(checkpoint, model_id, settings.revision)
+        found = _model_contract(checkpoint, settings.revision)
+        model_id = settings.model_id or (found and found.model_id) or _name(checkpoint)
+        return ModelSource(checkpoint, model_id, settings.revision, trained=found is not None)
 
     adapter = _adapter_folder(settings.adapter)
     contract = _read_contract(adapter) or Contract()
@@ -76,7 +77,7 @@ def find_source(settings: Settings, default_checkpoint: str) -> ModelSource:
     if (merged := _model_contract(checkpoint, revision)) and merged.base_checkpoint:
         raise SetupError(f"{checkpoint} holds merged weights; an adapter cannot go on top of them")
     model_id = settings.model_id or contract.model_id or _name(settings.adapter)
-    return ModelSource(checkpoint, model_id, revision, adapter)
+    return ModelSource(checkpoint, model_id, revision, adapter, trained=True)
 
 
 def _name(source: str) -> str:

@@ -38,9 +38,13 @@ def _readout(message: pb.EvaluateRequest) -> str | None:
         pb.READOUT_UNSPECIFIED: None,
         pb.READOUT_PLAIN: "plain",
         pb.READOUT_BALANCED: "balanced",
+        pb.READOUT_NAMES: "names",
+        pb.READOUT_AUTO: "auto",
     }
     if message.readout not in allowed:
-        raise _invalid("readout", "must be READOUT_PLAIN or READOUT_BALANCED, or be left out")
+        raise _invalid(
+            "readout", "must be READOUT_PLAIN, _BALANCED, _NAMES or _AUTO, or be left out"
+        )
     return allowed[message.readout]
 
 

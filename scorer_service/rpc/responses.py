@@ -25,6 +25,7 @@ def evaluate_response(
             label_mass=answer.label_mass,
             readout=f"READOUT_{item.reading.readout.upper()}",
             fit_method=_method(item.fit) if item.fit else None,
+            used_encoder=bool(item.reading.encoded),
             seen_in_fit=item.seen_in_fit,
         )
         _write_answer(message, question, answer)
@@ -75,7 +76,7 @@ def models_response(model: ServedModel) -> pb.ModelsResponse:
                 description=model.description,
                 release_date=model.loaded_on.isoformat(),
                 prompt_format_version=PROMPT_FORMAT_VERSION,
-                readout=f"READOUT_{model.evaluator.readout.upper()}",
+                readout=f"READOUT_{model.evaluator.unfitted_readout.upper()}",
                 fits=[
                     pb.Fit(name=fit.name, method=_method(fit), training_rows=len(fit.row_hashes))
                     for fit in model.evaluator.fits

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from scorer_service.engine.contract import Engine, Prompt, Trace, label_branches
+from scorer_service.engine.contract import Engine, Prompt, PromptResult, Trace, label_branches
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.fits.fit import Fit, Fits, row_hash, state_digest
 from scorer_service.judging.answers import Answer, softmax
@@ -37,9 +37,12 @@ class QuestionPlan(NamedTuple):
 class Plan(NamedTuple):
     questions: list[QuestionPlan]
     prompts: list[Prompt]
+    encoded: list[Prompt]
     temperature: float
     input_tokens: int
-    distinct_tokens: int  # About what the engine must compute for a state that is new to it.
+    distinct_tokens: int  # What the engine must compute for a state that is new to it.
+    # And, once for all requests that ask it, each question that comes first: by a hash, its tokens.
+    question_tokens: dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ class Evaluator:
     readout: str = "plain"  # Of a question with no fit.
     temperatures: Temperatures = field(default_factory=Temperatures)
     fits: Fits = field(default_factory=Fits)
+
+    @property
+    def unfitted_readout(self) -> str:
+        """A server with a fit for a whole type answers as it did when that was made."""
+        return "balanced" if self.readout == "auto" and self.fits.by_kind else self.readout
 
     def plan(self, request: Request) -> Plan:
         """Tokenises, so call it off the event loop."""
@@ -73,12 +81,7 @@ class Evaluator:
             questions.append(item)
         budget.check_total()
 
-        prompts = [view.prompt for item in questions for view in item.reading.views]
-        firsts = [item.reading.views[0].prompt for item in questions]
-        usage = sum(prompt.length + len(label_branches(prompt.labels)) - 1 for prompt in firsts)
-        shared = {id(prompt.shared): len(prompt.shared) - prompt.public for prompt in prompts}
-        distinct = sum(shared.values()) + sum(len(prompt.own) for prompt in prompts)
-        return Plan(questions, prompts, request.temperature, usage, distinct)
+        return _plan_of(questions, request.temperature)
 
     def identity(self) -> list[object]:
         """All that decides an answer, apart from the engine."""
@@ -90,10 +93,24 @@ class Evaluator:
         ]
 
     async def run(self, plan: Plan, namespace: str, trace: Trace | None = None) -> Results:
-        results = await self.engine.score(plan.prompts, namespace, trace)
-        if not all(math.isfinite(value) for result in results for value in result.log_probs):
-            raise ScorerError(Reason.ENGINE_FAILURE, "the model gave a score that is not finite")
-        return Results(zip(plan.prompts, results, strict=True))
+        """The encoder goes first: it is quick, and its results are often cached."""
+        pairs: list[tuple[Prompt, PromptResult]] = []
+        if plan.encoded and (encoder := self.readouts.encoder):
+            encoded = await encoder.engine.score(plan.encoded, namespace, trace)
+            pairs += zip(plan.encoded, encoded, strict=True)
+        if plan.prompts:
+            results = await self.engine.score(plan.prompts, namespace, trace)
+            if not all(math.isfinite(value) for result in results for value in result.log_probs):
+                raise ScorerError(
+                    Reason.ENGINE_FAILURE, "the model gave a score that is not finite"
+                )
+            pairs += zip(plan.prompts, results, strict=True)
+        return Results(pairs)
+
+    async def aclose(self) -> None:
+        await self.engine.aclose()
+        if self.readouts.encoder:
+            await self.readouts.encoder.engine.aclose()
 
     async def score(self, plan: Plan, namespace: str, trace: Trace | None = None) -> list[Answer]:
         results = await self.run(plan, namespace, trace)
@@ -101,7 +118,7 @@ class Evaluator:
 
     def _plan_question(self, question: Question, state: State, asked: str | None) -> QuestionPlan:
         fit = None if asked else self._fit_for(question)
-        readout = self.readouts[fit.readout if fit else asked or self.readout]
+        readout = self.readouts[fit.readout if fit else asked or self.unfitted_readout]
         # A fit holds only for the order that it was fitted in.
         shown = (fit and fit.question) or readout.arrange(question)
         seen = fit is not None and row_hash(state.once(state_digest), question) in fit.row_hashes
@@ -124,3 +141,29 @@ class Evaluator:
             scores, own_temperature = correction.scores(scores), correction.temperature
         probabilities = softmax(scores[item.places].tolist(), own_temperature, temperature)
         return Answer(probabilities, item.reading.label_mass(results))
+
+
+def _plan_of(questions: list[QuestionPlan], temperature: float) -> Plan:
+    readings = [item.reading for item in questions]
+    prompts = list({id(v.prompt): v.prompt for r in readings for v in r.views}.values())
+    encoded = list({id(prompt): prompt for r in readings for prompt in r.encoded}.values())
+    usage = sum(
+        r.views[0].prompt.length + _label_tokens(r.views[0].prompt)
+        if r.views
+        else sum(prompt.length for prompt in r.encoded)
+        for r in readings
+    )
+    states, asked = {}, {}
+    for reading in readings:
+        for prompt, _ in reading.views:
+            if reading.question_first:
+                asked[hash(prompt.shared)] = len(prompt.shared) - prompt.public
+            else:
+                states[id(prompt.shared)] = len(prompt.shared) - prompt.public
+    # Beside the model's, the encoder's work is too little to count.
+    own = sum(len(prompt.own) + _label_tokens(prompt) for prompt in prompts or encoded)
+    return Plan(questions, prompts, encoded, temperature, usage, own + sum(states.values()), asked)
+
+
+def _label_tokens(prompt: Prompt) -> int:
+    return len(label_branches(prompt.labels)) - 1

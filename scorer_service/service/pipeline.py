@@ -1,9 +1,11 @@
 """From a request in any form to its answers. The cheapest refusals come first."""
 
 import asyncio
+import contextlib
 import time
 import uuid
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from scorer_service.access.gate import Gate
@@ -57,6 +59,7 @@ class Pipeline:
         self.queued_tokens = Allowance(settings.queue_tokens or model.queue_tokens, "tokens")
         self._small, self._large = Turns(), Turns()
         self._answered_at = time.monotonic()
+        self._asked = Counter[tuple[int, int]]()  # The questions that admitted requests begin with.
 
     async def authenticate(self, call: Call) -> Key:
         """A step of its own, so that a request with a wrong key need never be received."""
@@ -92,13 +95,24 @@ class Pipeline:
         plan = await turns.run(key.id, lambda: self.model.evaluator.plan(submission.read()))
         call.input_tokens = plan.input_tokens
         charge = Charge(call.id, uuid.uuid4().hex, key.id, call.trace.request_id, plan.input_tokens)
-        with self.queued_tokens.share(key.id) as hold_tokens:
-            hold_tokens(plan.distinct_tokens)
+        with self._admitting(plan, key):
             async with self._gate.reserving(key, charge):
                 answers = await self._score(plan, key, call)
                 response = submission.respond(self.model.id, plan, answers)
                 await self._gate.settle(key, charge, lambda: submission.serialised(response))
         return response
+
+    @contextlib.contextmanager
+    def _admitting(self, plan: Plan, key: Key) -> Iterator[None]:
+        asked = Counter((key.id, question) for question in plan.question_tokens)
+        new = (n for q, n in plan.question_tokens.items() if (key.id, q) not in self._asked)
+        with self.queued_tokens.share(key.id) as hold:
+            hold(plan.distinct_tokens + sum(new))
+            self._asked += asked
+            try:
+                yield
+            finally:
+                self._asked -= asked
 
     async def _score(self, plan: Plan, key: Key, call: Call) -> list[Answer]:
         namespace = digest_of(f"cache {key.digest}")  # It can leave the process, as a cache salt.

@@ -42,7 +42,7 @@ class ServedModel:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Warm on entry; the engine stops on exit."""
-        async with contextlib.aclosing(self.evaluator.engine):
+        async with contextlib.aclosing(self.evaluator):
             try:
                 await self.probe()
             except ScorerError as error:
@@ -69,10 +69,7 @@ def load_model(settings: Settings) -> ServedModel:
                 f"the fit for {fit.name!r} is a head, which needs hidden states that this engine "
                 "does not return. Use a local engine, or fit into a new folder with this one"
             )
-    longest = settings.max_sequence_tokens
-    limits = TokenLimits(
-        min(loaded.context_tokens or longest, longest), settings.max_request_tokens
-    )
+    limits = TokenLimits(loaded.readouts.traits.context_tokens, settings.max_request_tokens)
     aliases = dict.fromkeys([source.name, *settings.model_aliases])
     return ServedModel(
         source.model_id,

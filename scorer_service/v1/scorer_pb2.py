@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1escorer_service/v1/scorer.proto\x12\x11scorer_service.v1\"1\n\x07\x43ontent\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0e\n\x04json\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\xcd\x02\n\x0f\x45valuateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x05state\x18\x02 \x01(\x0b\x32\x1a.scorer_service.v1.Content\x12.\n\tquestions\x18\x03 \x03(\x0b\x32\x1b.scorer_service.v1.Question\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1f\n\x17return_prompt_token_ids\x18\x05 \x01(\x08\x12\"\n\x15prompt_format_version\x18\x06 \x01(\rH\x01\x88\x01\x01\x12+\n\x07readout\x18\x07 \x01(\x0e\x32\x1a.scorer_service.v1.Readout\x12\x1a\n\x12max_request_tokens\x18\x08 \x01(\rB\x0e\n\x0c_temperatureB\x18\n\x16_prompt_format_version\"\xd4\x01\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\t\x12\x30\n\x0cinstructions\x18\x02 \x01(\x0b\x32\x1a.scorer_service.v1.Content\x12+\n\x06\x63hoice\x18\x03 \x01(\x0b\x32\x19.scorer_service.v1.ChoiceH\x00\x12*\n\x06yes_no\x18\x04 \x01(\x0b\x32\x18.scorer_service.v1.YesNoH\x00\x12)\n\x05score\x18\x05 \x01(\x0b\x32\x18.scorer_service.v1.ScoreH\x00\x42\x06\n\x04kind\"4\n\x06\x43hoice\x12*\n\x07options\x18\x01 \x03(\x0b\x32\x19.scorer_service.v1.Option\"G\n\x06Option\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\x0b\x64\x65scription\x18\x02 \x01(\x0b\x32\x1a.scorer_service.v1.Content\"X\n\x05YesNo\x12\'\n\x03yes\x18\x01 \x01(\x0b\x32\x1a.scorer_service.v1.Content\x12&\n\x02no\x18\x02 \x01(\x0b\x32\x1a.scorer_service.v1.Content\"3\n\x05Score\x12*\n\x06levels\x18\x01 \x03(\x0b\x32\x1a.scorer_service.v1.Content\"\x95\x01\n\x10\x45valuateResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x07\x61nswers\x18\x02 \x03(\x0b\x32\x19.scorer_service.v1.Answer\x12\'\n\x05usage\x18\x03 \x01(\x0b\x32\x18.scorer_service.v1.Usage\x12\x1d\n\x15prompt_format_version\x18\x04 \x01(\r\"\x8a\x03\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x31\n\x06\x63hoice\x18\x02 \x01(\x0b\x32\x1f.scorer_service.v1.ChoiceAnswerH\x00\x12\x30\n\x06yes_no\x18\x03 \x01(\x0b\x32\x1e.scorer_service.v1.YesNoAnswerH\x00\x12/\n\x05score\x18\x04 \x01(\x0b\x32\x1e.scorer_service.v1.ScoreAnswerH\x00\x12\x12\n\nlabel_mass\x18\x05 \x01(\x01\x12\x18\n\x10prompt_token_ids\x18\x06 \x03(\r\x12\x34\n\x0flabel_token_ids\x18\x07 \x03(\x0b\x32\x1b.scorer_service.v1.TokenIds\x12+\n\x07readout\x18\x08 \x01(\x0e\x32\x1a.scorer_service.v1.Readout\x12\x30\n\nfit_method\x18\t \x01(\x0e\x32\x1c.scorer_service.v1.FitMethod\x12\x13\n\x0bseen_in_fit\x18\n \x01(\x08\x42\x06\n\x04kind\"o\n\x0c\x43hoiceAnswer\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\t\x12;\n\rprobabilities\x18\x02 \x03(\x0b\x32$.scorer_service.v1.OptionProbability\x12\x12\n\nconfidence\x18\x03 \x01(\x01\"6\n\x11OptionProbability\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\"&\n\x0bYesNoAnswer\x12\x0b\n\x03yes\x18\x01 \x01(\x01\x12\n\n\x02no\x18\x02 \x01(\x01\"s\n\x0bScoreAnswer\x12\r\n\x05score\x18\x01 \x01(\x01\x12\x15\n\rprobabilities\x18\x02 \x03(\x01\x12\x12\n\nconfidence\x18\x03 \x01(\x01\x12*\n\x06legend\x18\x04 \x03(\x0b\x32\x1a.scorer_service.v1.Content\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\x1d\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\r\"\x0f\n\rModelsRequest\"e\n\x0eModelsResponse\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.scorer_service.v1.Model\x12)\n\x06limits\x18\x02 \x01(\x0b\x32\x19.scorer_service.v1.Limits\"\xd6\x01\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x14\n\x0crelease_date\x18\x04 \x01(\t\x12\x1d\n\x15prompt_format_version\x18\x05 \x01(\r\x12+\n\x07readout\x18\x06 \x01(\x0e\x32\x1a.scorer_service.v1.Readout\x12$\n\x04\x66its\x18\x07 \x03(\x0b\x32\x16.scorer_service.v1.Fit\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\"X\n\x03\x46it\x12\x0c\n\x04name\x18\x01 \x01(\t\x12,\n\x06method\x18\x02 \x01(\x0e\x32\x1c.scorer_service.v1.FitMethod\x12\x15\n\rtraining_rows\x18\x03 \x01(\r\"\xd1\x01\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\r\x12\x16\n\x0emax_json_depth\x18\x02 \x01(\r\x12\x15\n\rmax_questions\x18\x03 \x01(\r\x12\x13\n\x0bmax_options\x18\x04 \x01(\r\x12\x12\n\nmax_levels\x18\x05 \x01(\r\x12\x1b\n\x13max_sequence_tokens\x18\x06 \x01(\r\x12\x1a\n\x12max_request_tokens\x18\x07 \x01(\r\x12\x1b\n\x13max_distinct_tokens\x18\x08 \x01(\r\"\x0f\n\rHealthRequest\"0\n\x0eHealthResponse\x12\x0f\n\x07serving\x18\x01 \x01(\x08\x12\r\n\x05model\x18\x02 \x01(\t*]\n\x07Readout\x12\x17\n\x13READOUT_UNSPECIFIED\x10\x00\x12\x11\n\rREADOUT_PLAIN\x10\x01\x12\x14\n\x10READOUT_BALANCED\x10\x02\x12\x10\n\x0cREADOUT_HEAD\x10\x03*\x9e\x01\n\tFitMethod\x12\x1a\n\x16\x46IT_METHOD_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x46IT_METHOD_TEMPERATURE\x10\x01\x12#\n\x1f\x46IT_METHOD_TEMPERATURE_AND_BIAS\x10\x02\x12\x13\n\x0f\x46IT_METHOD_HEAD\x10\x03\x12\x1f\n\x1b\x46IT_METHOD_TYPE_TEMPERATURE\x10\x04\x32\x82\x02\n\rScorerService\x12S\n\x08\x45valuate\x12\".scorer_service.v1.EvaluateRequest\x1a#.scorer_service.v1.EvaluateResponse\x12M\n\x06Models\x12 .scorer_service.v1.ModelsRequest\x1a!.scorer_service.v1.ModelsResponse\x12M\n\x06Health\x12 .scorer_service.v1.HealthRequest\x1a!.scorer_service.v1.HealthResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1escorer_service/v1/scorer.proto\x12\x11scorer_service.v1\"1\n\x07\x43ontent\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0e\n\x04json\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\xcd\x02\n\x0f\x45valuateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x05state\x18\x02 \x01(\x0b\x32\x1a.scorer_service.v1.Content\x12.\n\tquestions\x18\x03 \x03(\x0b\x32\x1b.scorer_service.v1.Question\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1f\n\x17return_prompt_token_ids\x18\x05 \x01(\x08\x12\"\n\x15prompt_format_version\x18\x06 \x01(\rH\x01\x88\x01\x01\x12+\n\x07readout\x18\x07 \x01(\x0e\x32\x1a.scorer_service.v1.Readout\x12\x1a\n\x12max_request_tokens\x18\x08 \x01(\rB\x0e\n\x0c_temperatureB\x18\n\x16_prompt_format_version\"\xd4\x01\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\t\x12\x30\n\x0cinstructions\x18\x02 \x01(\x0b\x32\x1a.scorer_service.v1.Content\x12+\n\x06\x63hoice\x18\x03 \x01(\x0b\x32\x19.scorer_service.v1.ChoiceH\x00\x12*\n\x06yes_no\x18\x04 \x01(\x0b\x32\x18.scorer_service.v1.YesNoH\x00\x12)\n\x05score\x18\x05 \x01(\x0b\x32\x18.scorer_service.v1.ScoreH\x00\x42\x06\n\x04kind\"4\n\x06\x43hoice\x12*\n\x07options\x18\x01 \x03(\x0b\x32\x19.scorer_service.v1.Option\"G\n\x06Option\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\x0b\x64\x65scription\x18\x02 \x01(\x0b\x32\x1a.scorer_service.v1.Content\"X\n\x05YesNo\x12\'\n\x03yes\x18\x01 \x01(\x0b\x32\x1a.scorer_service.v1.Content\x12&\n\x02no\x18\x02 \x01(\x0b\x32\x1a.scorer_service.v1.Content\"3\n\x05Score\x12*\n\x06levels\x18\x01 \x03(\x0b\x32\x1a.scorer_service.v1.Content\"\x95\x01\n\x10\x45valuateResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x07\x61nswers\x18\x02 \x03(\x0b\x32\x19.scorer_service.v1.Answer\x12\'\n\x05usage\x18\x03 \x01(\x0b\x32\x18.scorer_service.v1.Usage\x12\x1d\n\x15prompt_format_version\x18\x04 \x01(\r\"\xa0\x03\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x31\n\x06\x63hoice\x18\x02 \x01(\x0b\x32\x1f.scorer_service.v1.ChoiceAnswerH\x00\x12\x30\n\x06yes_no\x18\x03 \x01(\x0b\x32\x1e.scorer_service.v1.YesNoAnswerH\x00\x12/\n\x05score\x18\x04 \x01(\x0b\x32\x1e.scorer_service.v1.ScoreAnswerH\x00\x12\x12\n\nlabel_mass\x18\x05 \x01(\x01\x12\x18\n\x10prompt_token_ids\x18\x06 \x03(\r\x12\x34\n\x0flabel_token_ids\x18\x07 \x03(\x0b\x32\x1b.scorer_service.v1.TokenIds\x12+\n\x07readout\x18\x08 \x01(\x0e\x32\x1a.scorer_service.v1.Readout\x12\x30\n\nfit_method\x18\t \x01(\x0e\x32\x1c.scorer_service.v1.FitMethod\x12\x13\n\x0bseen_in_fit\x18\n \x01(\x08\x12\x14\n\x0cused_encoder\x18\x0b \x01(\x08\x42\x06\n\x04kind\"o\n\x0c\x43hoiceAnswer\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\t\x12;\n\rprobabilities\x18\x02 \x03(\x0b\x32$.scorer_service.v1.OptionProbability\x12\x12\n\nconfidence\x18\x03 \x01(\x01\"6\n\x11OptionProbability\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\"&\n\x0bYesNoAnswer\x12\x0b\n\x03yes\x18\x01 \x01(\x01\x12\n\n\x02no\x18\x02 \x01(\x01\"s\n\x0bScoreAnswer\x12\r\n\x05score\x18\x01 \x01(\x01\x12\x15\n\rprobabilities\x18\x02 \x03(\x01\x12\x12\n\nconfidence\x18\x03 \x01(\x01\x12*\n\x06legend\x18\x04 \x03(\x0b\x32\x1a.scorer_service.v1.Content\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\x1d\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\r\"\x0f\n\rModelsRequest\"e\n\x0eModelsResponse\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.scorer_service.v1.Model\x12)\n\x06limits\x18\x02 \x01(\x0b\x32\x19.scorer_service.v1.Limits\"\xd6\x01\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x14\n\x0crelease_date\x18\x04 \x01(\t\x12\x1d\n\x15prompt_format_version\x18\x05 \x01(\r\x12+\n\x07readout\x18\x06 \x01(\x0e\x32\x1a.scorer_service.v1.Readout\x12$\n\x04\x66its\x18\x07 \x03(\x0b\x32\x16.scorer_service.v1.Fit\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\"X\n\x03\x46it\x12\x0c\n\x04name\x18\x01 \x01(\t\x12,\n\x06method\x18\x02 \x01(\x0e\x32\x1c.scorer_service.v1.FitMethod\x12\x15\n\rtraining_rows\x18\x03 \x01(\r\"\xd1\x01\n\x06Limits\x12\x19\n\x11max_request_bytes\x18\x01 \x01(\r\x12\x16\n\x0emax_json_depth\x18\x02 \x01(\r\x12\x15\n\rmax_questions\x18\x03 \x01(\r\x12\x13\n\x0bmax_options\x18\x04 \x01(\r\x12\x12\n\nmax_levels\x18\x05 \x01(\r\x12\x1b\n\x13max_sequence_tokens\x18\x06 \x01(\r\x12\x1a\n\x12max_request_tokens\x18\x07 \x01(\r\x12\x1b\n\x13max_distinct_tokens\x18\x08 \x01(\r\"\x0f\n\rHealthRequest\"0\n\x0eHealthResponse\x12\x0f\n\x07serving\x18\x01 \x01(\x08\x12\r\n\x05model\x18\x02 \x01(\t*\x82\x01\n\x07Readout\x12\x17\n\x13READOUT_UNSPECIFIED\x10\x00\x12\x11\n\rREADOUT_PLAIN\x10\x01\x12\x14\n\x10READOUT_BALANCED\x10\x02\x12\x10\n\x0cREADOUT_HEAD\x10\x03\x12\x11\n\rREADOUT_NAMES\x10\x04\x12\x10\n\x0cREADOUT_AUTO\x10\x05*\x9e\x01\n\tFitMethod\x12\x1a\n\x16\x46IT_METHOD_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x46IT_METHOD_TEMPERATURE\x10\x01\x12#\n\x1f\x46IT_METHOD_TEMPERATURE_AND_BIAS\x10\x02\x12\x13\n\x0f\x46IT_METHOD_HEAD\x10\x03\x12\x1f\n\x1b\x46IT_METHOD_TYPE_TEMPERATURE\x10\x04\x32\x82\x02\n\rScorerService\x12S\n\x08\x45valuate\x12\".scorer_service.v1.EvaluateRequest\x1a#.scorer_service.v1.EvaluateResponse\x12M\n\x06Models\x12 .scorer_service.v1.ModelsRequest\x1a!.scorer_service.v1.ModelsResponse\x12M\n\x06Health\x12 .scorer_service.v1.HealthRequest\x1a!.scorer_service.v1.HealthResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'scorer_service.v1.scorer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_READOUT']._serialized_start=2562
-  _globals['_READOUT']._serialized_end=2655
-  _globals['_FITMETHOD']._serialized_start=2658
-  _globals['_FITMETHOD']._serialized_end=2816
+  _globals['_READOUT']._serialized_start=2585
+  _globals['_READOUT']._serialized_end=2715
+  _globals['_FITMETHOD']._serialized_start=2718
+  _globals['_FITMETHOD']._serialized_end=2876
   _globals['_CONTENT']._serialized_start=53
   _globals['_CONTENT']._serialized_end=102
   _globals['_EVALUATEREQUEST']._serialized_start=105
@@ -52,33 +52,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EVALUATERESPONSE']._serialized_start=926
   _globals['_EVALUATERESPONSE']._serialized_end=1075
   _globals['_ANSWER']._serialized_start=1078
-  _globals['_ANSWER']._serialized_end=1472
-  _globals['_CHOICEANSWER']._serialized_start=1474
-  _globals['_CHOICEANSWER']._serialized_end=1585
-  _globals['_OPTIONPROBABILITY']._serialized_start=1587
-  _globals['_OPTIONPROBABILITY']._serialized_end=1641
-  _globals['_YESNOANSWER']._serialized_start=1643
-  _globals['_YESNOANSWER']._serialized_end=1681
-  _globals['_SCOREANSWER']._serialized_start=1683
-  _globals['_SCOREANSWER']._serialized_end=1798
-  _globals['_TOKENIDS']._serialized_start=1800
-  _globals['_TOKENIDS']._serialized_end=1823
-  _globals['_USAGE']._serialized_start=1825
-  _globals['_USAGE']._serialized_end=1854
-  _globals['_MODELSREQUEST']._serialized_start=1856
-  _globals['_MODELSREQUEST']._serialized_end=1871
-  _globals['_MODELSRESPONSE']._serialized_start=1873
-  _globals['_MODELSRESPONSE']._serialized_end=1974
-  _globals['_MODEL']._serialized_start=1977
-  _globals['_MODEL']._serialized_end=2191
-  _globals['_FIT']._serialized_start=2193
-  _globals['_FIT']._serialized_end=2281
-  _globals['_LIMITS']._serialized_start=2284
-  _globals['_LIMITS']._serialized_end=2493
-  _globals['_HEALTHREQUEST']._serialized_start=2495
-  _globals['_HEALTHREQUEST']._serialized_end=2510
-  _globals['_HEALTHRESPONSE']._serialized_start=2512
-  _globals['_HEALTHRESPONSE']._serialized_end=2560
-  _globals['_SCORERSERVICE']._serialized_start=2819
-  _globals['_SCORERSERVICE']._serialized_end=3077
+  _globals['_ANSWER']._serialized_end=1494
+  _globals['_CHOICEANSWER']._serialized_start=1496
+  _globals['_CHOICEANSWER']._serialized_end=1607
+  _globals['_OPTIONPROBABILITY']._serialized_start=1609
+  _globals['_OPTIONPROBABILITY']._serialized_end=1663
+  _globals['_YESNOANSWER']._serialized_start=1665
+  _globals['_YESNOANSWER']._serialized_end=1703
+  _globals['_SCOREANSWER']._serialized_start=1705
+  _globals['_SCOREANSWER']._serialized_end=1820
+  _globals['_TOKENIDS']._serialized_start=1822
+  _globals['_TOKENIDS']._serialized_end=1845
+  _globals['_USAGE']._serialized_start=1847
+  _globals['_USAGE']._serialized_end=1876
+  _globals['_MODELSREQUEST']._serialized_start=1878
+  _globals['_MODELSREQUEST']._serialized_end=1893
+  _globals['_MODELSRESPONSE']._serialized_start=1895
+  _globals['_MODELSRESPONSE']._serialized_end=1996
+  _globals['_MODEL']._serialized_start=1999
+  _globals['_MODEL']._serialized_end=2213
+  _globals['_FIT']._serialized_start=2215
+  _globals['_FIT']._serialized_end=2303
+  _globals['_LIMITS']._serialized_start=2306
+  _globals['_LIMITS']._serialized_end=2515
+  _globals['_HEALTHREQUEST']._serialized_start=2517
+  _globals['_HEALTHREQUEST']._serialized_end=2532
+  _globals['_HEALTHRESPONSE']._serialized_start=2534
+  _globals['_HEALTHRESPONSE']._serialized_end=2582
+  _globals['_SCORERSERVICE']._serialized_start=2879
+  _globals['_SCORERSERVICE']._serialized_end=3137
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,8 @@ class Readout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     READOUT_PLAIN: _ClassVar[Readout]
     READOUT_BALANCED: _ClassVar[Readout]
     READOUT_HEAD: _ClassVar[Readout]
+    READOUT_NAMES: _ClassVar[Readout]
+    READOUT_AUTO: _ClassVar[Readout]
 
 class FitMethod(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -24,6 +26,8 @@ READOUT_UNSPECIFIED: Readout
 READOUT_PLAIN: Readout
 READOUT_BALANCED: Readout
 READOUT_HEAD: Readout
+READOUT_NAMES: Readout
+READOUT_AUTO: Readout
 FIT_METHOD_UNSPECIFIED: FitMethod
 FIT_METHOD_TEMPERATURE: FitMethod
 FIT_METHOD_TEMPERATURE_AND_BIAS: FitMethod
@@ -113,7 +117,7 @@ class EvaluateResponse(_message.Message):
     def __init__(self, model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., prompt_format_version: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "choice", "yes_no", "score", "label_mass", "prompt_token_ids", "label_token_ids", "readout", "fit_method", "seen_in_fit")
+    __slots__ = ("id", "choice", "yes_no", "score", "label_mass", "prompt_token_ids", "label_token_ids", "readout", "fit_method", "seen_in_fit", "used_encoder")
     ID_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     YES_NO_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +128,7 @@ class Answer(_message.Message):
     READOUT_FIELD_NUMBER: _ClassVar[int]
     FIT_METHOD_FIELD_NUMBER: _ClassVar[int]
     SEEN_IN_FIT_FIELD_NUMBER: _ClassVar[int]
+    USED_ENCODER_FIELD_NUMBER: _ClassVar[int]
     id: str
     choice: ChoiceAnswer
     yes_no: YesNoAnswer
@@ -134,7 +139,8 @@ class Answer(_message.Message):
     readout: Readout
     fit_method: FitMethod
     seen_in_fit: bool
-    def __init__(self, id: _Optional[str] = ..., choice: _Optional[_Union[ChoiceAnswer, _Mapping]] = ..., yes_no: _Optional[_Union[YesNoAnswer, _Mapping]] = ..., score: _Optional[_Union[ScoreAnswer, _Mapping]] = ..., label_mass: _Optional[float] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., label_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., readout: _Optional[_Union[Readout, str]] = ..., fit_method: _Optional[_Union[FitMethod, str]] = ..., seen_in_fit: bool = ...) -> None: ...
+    used_encoder: bool
+    def __init__(self, id: _Optional[str] = ..., choice: _Optional[_Union[ChoiceAnswer, _Mapping]] = ..., yes_no: _Optional[_Union[YesNoAnswer, _Mapping]] = ..., score: _Optional[_Union[ScoreAnswer, _Mapping]] = ..., label_mass: _Optional[float] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., label_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., readout: _Optional[_Union[Readout, str]] = ..., fit_method: _Optional[_Union[FitMethod, str]] = ..., seen_in_fit: bool = ..., used_encoder: bool = ...) -> None: ...
 
 class ChoiceAnswer(_message.Message):
     __slots__ = ("choice", "probabilities", "confidence")

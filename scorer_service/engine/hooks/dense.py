@@ -59,13 +59,17 @@ def speed_up(model: Any, dtype: torch.dtype | None = None) -> None:
         if widens:
             part.float()
         replace_modules(part, partial(_gated_mlp, project))
-        replace_modules(part, lambda m: project(m.weight, m.bias) if _is_plain_linear(m) else None)
+        project_linears(part, project)
         replace_modules(part, _rms_norm)
     if widens:
         model.float()
     for weight in model.parameters():
         if not weight.untyped_storage().resizable():  # It maps a file, which could be overwritten.
             weight.data = weight.data.clone()
+
+
+def project_linears(parent: nn.Module, project: Callable[..., Projection] = Projection) -> None:
+    replace_modules(parent, lambda m: project(m.weight, m.bias) if _is_plain_linear(m) else None)
 
 
 def replace_modules(parent: nn.Module, stand_in: Callable[[Any], nn.Module | None]) -> None:

@@ -40,13 +40,16 @@ class Reading(NamedTuple):
     # A score for each option or, if not `from_labels`, the inputs of a fitted head.
     values: Callable[[Results], Floats]
     from_labels: bool = True
+    question_first: bool = False  # Whether the shared tokens are the question's, not the state's.
+    encoded: Sequence[Prompt] = ()  # The encoder's prompts.
 
     def label_mass(self, results: Results) -> float:
         # Two options can have the same label, which must count once.
-        return statistics.fmean(
+        masses = [
             label_mass([*dict(zip(prompt.labels, results[prompt].log_probs, strict=True)).values()])
             for prompt, _ in self.views
-        )
+        ]
+        return statistics.fmean(masses) if masses else 1.0
 
 
 def label_reading(readout: str, views: Sequence[View]) -> Reading:

@@ -1,23 +1,52 @@
 """The readouts that one loaded model offers."""
 
+from typing import NamedTuple
+
+from scorer_service.judging.encoder import Encoder
+from scorer_service.judging.readouts.auto import READS_LETTERS_FROM, Auto
 from scorer_service.judging.readouts.balanced import Balanced
 from scorer_service.judging.readouts.base import Readout
+from scorer_service.judging.readouts.blended import Blended
 from scorer_service.judging.readouts.head import Head
+from scorer_service.judging.readouts.names import Names
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
+
+# `names` and the encoder have not been measured beside a model of this size. Models that are
+# called 4B have from 3.8 billion parameters.
+UNMEASURED_FROM = 3.7e9
+
+
+class ModelTraits(NamedTuple):
+    layers: int = 0  # How many the engine can tap.
+    parameters: int | None = None
+    context_tokens: int = 2**15
+    trained: bool = False  # On the lettered prompt.
+
+    @property
+    def keeps_balanced(self) -> bool:
+        return self.trained or (self.parameters or UNMEASURED_FROM) >= UNMEASURED_FROM
 
 
 class Readouts(dict[str, Readout]):
     """By name. One that the engine cannot run is absent."""
 
-    def __init__(self, plain: Plain, layers: int) -> None:
-        """`layers` is how many the engine can tap."""
-        super().__init__(plain=plain, balanced=Balanced(plain))
-        self.plain = plain
-        if layers:
-            self["head"] = Head(plain.tokenizer, layers)
+    def __init__(self, plain: Plain, traits: ModelTraits, encoder: Encoder | None = None) -> None:
+        def blended(readout: Readout) -> Readout:
+            return Blended(readout, encoder) if encoder else readout
+
+        self.plain, self.traits, self.encoder = plain, traits, encoder
+        balanced, names = Balanced(plain), blended(Names(plain.tokenizer))
+        super().__init__(plain=plain, balanced=balanced, names=names, auto=balanced)
+        if not traits.keeps_balanced:
+            letters = (traits.parameters or 0) >= READS_LETTERS_FROM
+            context = traits.context_tokens
+            self["auto"] = Auto(plain, balanced, blended(balanced), names, letters, context)
+        if traits.layers:
+            self["head"] = Head(plain.tokenizer, traits.layers)
 
     def identity(self) -> list[object]:
         plain, tokenizer = self.plain, self.plain.tokenizer
         digests = [tokenizer.template_digest, tokenizer.vocabulary_digest]
-        return [PROMPT_FORMAT_VERSION, plain.opening, plain.closings, *digests]
+        choices = [self.traits.keeps_balanced, self.encoder and self.encoder.digest]
+        return [PROMPT_FORMAT_VERSION, plain.opening, plain.closings, *digests, *choices]

@@ -20,7 +20,13 @@ class Head:
     def read(self, question: Question, state: State) -> Reading:
         prompt = self.prompt(question, state)
         view = View(prompt, range(len(question.options)))
-        return Reading("head", [view], lambda results: results[prompt].pooled[0], from_labels=False)
+        return Reading(
+            "head",
+            [view],
+            lambda results: results[prompt].pooled[0],
+            from_labels=False,
+            question_first=True,
+        )
 
     def prompt(self, question: Question, state: State) -> Prompt:
         """No letters: the hidden state should hold an option's meaning, not its place."""

@@ -1,0 +1,68 @@
+"""Runs a sentence encoder. Its attention is not causal, so each prompt runs whole."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from scorer_service.engine.contract import TokenIds, Vector
+from scorer_service.engine.device import forward_pass
+from scorer_service.engine.job import Job, Lookup
+from scorer_service.engine.outputs import to_host
+
+PASS_TOKENS = 384  # Prompts are sorted by length, so small passes hold little padding.
+
+
+class EncoderRunner:
+    layers = 1  # Each prompt has one tap, on the last layer.
+
+    def __init__(self, model: Any, cached_vectors: int) -> None:
+        self._model, self._cached_vectors = model, cached_vectors
+        self._pass_tokens = PASS_TOKENS * (1 if model.device.type == "cpu" else 64)
+        self._cache = OrderedDict[tuple[str, TokenIds], Vector]()
+        self._waiting: dict[Job, list[tuple[TokenIds, Lookup]]] = {}
+
+    def admit(self, job: Job) -> None:
+        self._waiting[job] = []
+        for prompt, lookups in zip(job.prompts, job.lookups, strict=True):
+            if (key := (job.namespace, prompt.own)) in self._cache:
+                self._cache.move_to_end(key)
+                lookups[()].pooled[prompt.taps[0]] = self._cache[key]
+            else:
+                self._waiting[job].append((prompt.own, lookups[()]))
+
+    def remaining_tokens(self, job: Job) -> int:
+        return sum(len(ids) for ids, lookup in self._waiting[job] if not lookup.pooled)
+
+    def run(self, shares: Mapping[Job, int]) -> None:
+        taken: dict[tuple[str, TokenIds], list[Lookup]] = {}
+        for job, share in shares.items():
+            for ids, lookup in self._waiting[job]:
+                if share > 0 and not lookup.pooled:
+                    taken.setdefault((job.namespace, ids), []).append(lookup)
+                    share -= len(ids)
+        keys = sorted(taken, key=lambda key: len(key[1]), reverse=True)
+        while keys:
+            count = max(self._pass_tokens // len(keys[0][1]), 1)
+            batch, keys = keys[:count], keys[count:]
+            for key, hidden in zip(batch, self._encode([ids for _, ids in batch]), strict=True):
+                [tap] = taken[key][0].taps
+                self._cache[key] = hidden[tap.start : tap.stop].mean(0)
+                for lookup in taken[key]:
+                    lookup.pooled[tap] = self._cache[key]
+        while len(self._cache) > self._cached_vectors:
+            self._cache.popitem(last=False)
+
+    def release(self, job: Job) -> None:
+        del self._waiting[job]
+
+    def drop_cache(self) -> None:
+        self._cache.clear()
+
+    @forward_pass()
+    def _encode(self, prompts: list[TokenIds]) -> Vector:
+        padded = np.array([ids + (-1,) * (len(prompts[0]) - len(ids)) for ids in prompts])
+        ids = torch.from_numpy(padded).to(self._model.device)
+        return to_host(self._model(input_ids=ids.clamp(0), attention_mask=ids >= 0)[0]).numpy()

@@ -1,0 +1,85 @@
+"""Loads a sentence encoder, in the layout of sentence-transformers or of transformers alone."""
+
+import json
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from tokenizers import Tokenizer
+from transformers import AutoModel, AutoTokenizer
+
+from scorer_service.engine.encoder import EncoderRunner
+from scorer_service.engine.hooks.dense import project_linears
+from scorer_service.engine.job import Job
+from scorer_service.engine.scheduler import Scheduler, run_alone
+from scorer_service.errors import SetupError
+from scorer_service.judging.encoder import Encoder, vector_of
+from scorer_service.judging.readouts.base import Results
+from scorer_service.models.checkpoint import fingerprint
+
+FILES = ["*.json", "model.safetensors", "vocab.txt", "*.model"]
+BATCH_TOKENS = {"cpu": 2048, "cuda": 32_768}
+CACHED_VECTORS = 8192
+MOST_TOKENS = 512
+UNRELATED = [
+    "Stir the sauce until it thickens.",
+    "Our goalkeeper has hurt his wrist.",
+    "When does the next ferry leave?",
+    "Interest rates rose again.",
+    "A poem about the moon",
+    "The printer driver will not install.",
+]
+
+
+def load_encoder(name: str, device: torch.device, thread: Executor | None, caches: bool) -> Encoder:
+    try:
+        with disable_progress_bars():
+            is_folder = Path(name).is_dir()
+            folder = Path(name if is_folder else snapshot_download(name, allow_patterns=FILES))
+        return _load(folder, device, thread, caches)
+    except Exception as error:  # No user's text is involved, and any cause has the same way out.
+        raise SetupError(
+            f"could not load the encoder {name}: {' '.join(str(error).split())[:300]}\n"
+            "SCORER_ENCODER takes a Hugging Face id or a folder; SCORER_ENCODER=none does without."
+        ) from error
+
+
+def _load(folder: Path, device: torch.device, thread: Executor | None, caches: bool) -> Encoder:
+    def described(file: str) -> Any:
+        return json.loads((folder / file).read_bytes()) if (folder / file).exists() else {}
+
+    if any(module["type"].endswith("Dense") for module in described("modules.json")):
+        raise ValueError("it has a dense layer after its pooling")
+    modes = {name for name, used in described("1_Pooling/config.json").items() if used is True}
+    modes = {name.removeprefix("pooling_mode_") for name in modes - {"include_prompt"}}
+    modes = modes or {described("1_Pooling/config.json").get("pooling_mode", "mean")}
+    if len(modes) > 1 or not (mode := modes.pop()).startswith(("mean", "cls")):
+        raise ValueError("it pools neither by the mean nor by the first token")
+    source = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    longest = (
+        described("sentence_bert_config.json").get("max_seq_length") or source.model_max_length
+    )
+    options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
+    loaded: Any = AutoModel.from_pretrained(folder, output_loading_info=True, **options)
+    if missing := [key for key in loaded[1]["missing_keys"] if not key.startswith("pooler")]:
+        raise ValueError(f"it lacks the weight {missing[0]}")
+    model = loaded[0].requires_grad_(False).to(device)
+    model.pooler = None
+    longest = min(longest, MOST_TOKENS)
+    digest = f"{fingerprint(model)} {mode.partition('_')[0]} {longest}"
+    project_linears(model)
+
+    runner = EncoderRunner(model, CACHED_VECTORS if caches else 0)
+    engine = Scheduler(runner, BATCH_TOKENS[device.type], thread)
+    tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
+    encoder = Encoder(tokenizer, engine, longest, mode.startswith("cls"), digest)
+    # Encoders differ in the range of their cosines: some never go below 0.7.
+    prompts = [windows[0] for windows in encoder.windows_of_each(UNRELATED)]
+    results = Results(zip(prompts, run_alone(runner, Job(prompts, ""), 10**6), strict=True))
+    vectors = np.array([vector_of([prompt], results) for prompt in prompts])
+    encoder.unrelated = float((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean())
+    return encoder
