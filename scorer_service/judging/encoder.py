@@ -33,7 +33,7 @@ class Encoder:
         start = probe.special_tokens_mask.index(0)
         self._before, self._after = tuple(probe.ids[:start]), tuple(probe.ids[start + 1 :])
         self._window = most_tokens - len(self._before + self._after)
-        self._unknown = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "")
+        self._unknown = getattr(tokenizer.model, "unk_token", None) or ""
 
     def windows(self, text: str) -> Windows:
         return self.windows_of_each([text])[0]
@@ -54,7 +54,7 @@ class Encoder:
         sample = self._tokenizer.encode(text[:1000], add_special_tokens=False)
         # One rare word, such as a name, can take this many pieces by itself.
         spelled_out = len(sample) - 4 > MOST_PIECES_FOR_A_WORD * len(set(sample.word_ids))
-        return not spelled_out and sample.ids.count(self._unknown) <= MOST_UNKNOWN_SHARE * len(
+        return not spelled_out and sample.tokens.count(self._unknown) <= MOST_UNKNOWN_SHARE * len(
             sample
         )
 

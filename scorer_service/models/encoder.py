@@ -63,7 +63,7 @@ def _load(folder: Path, device: torch.device, thread: Executor | None, caches: b
     longest = (
         described("sentence_bert_config.json").get("max_seq_length") or source.model_max_length
     )
-    options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
+    options: Any = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
     loaded: Any = AutoModel.from_pretrained(folder, output_loading_info=True, **options)
     if missing := [key for key in loaded[1]["missing_keys"] if not key.startswith("pooler")]:
         raise ValueError(f"it lacks the weight {missing[0]}")

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from scorer_service.judging.ordering import as_people_sort
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.readouts.base import Reading, Readout, State
-from scorer_service.judging.readouts.blended import has_numbers_for_options, mentions
+from scorer_service.judging.readouts.blended import FEW_OPTIONS, has_numbers_for_options, mentions
 from scorer_service.judging.readouts.plain import Plain
 
 # From this size on, a model reads a short lettered list better than it reads names.
 READS_LETTERS_FROM = 10**9
-FEW_OPTIONS, LETTERS = 5, 26
+LETTERS = 26
 # With the question first, a state is computed once for each question. So it must be short.
 SHORT_STATE_TOKENS, SHORT_BESIDE_FEW_OPTIONS = 128, 48
 

@@ -13,9 +13,10 @@ from scorer_service.judging.questions import Kind, Option, Question
 from scorer_service.judging.readouts.base import Floats, Reading, Readout, Results, State
 from scorer_service.judging.readouts.names import spoken
 
-# The weights with the lowest NLL over twelve pairs of a model and a task. A plain sum of the two
-# would be far surer than it is right.
-MODEL_WEIGHT, SIMILARITY_WEIGHT = 0.3, 12.5
+# Chosen for a low NLL on public tasks. A plain sum would be far surer than it is right.
+SIMILARITY_WEIGHT = 12.5
+MODEL_WEIGHT, MODEL_WEIGHT_ON_MANY_NAMES = 0.6, 0.3
+FEW_OPTIONS = 5
 WORD = re.compile(r"\w+")
 # With these, the option that is most like the text is often the wrong one.
 REVERSING = re.compile(
@@ -38,12 +39,14 @@ class Blended:
             return reading
         text = state.once(encoder.windows)
         options = encoder.windows_of_each(list(map(option_text, question.options)))
+        many_names = reading.question_first and len(options) > FEW_OPTIONS
+        weight = MODEL_WEIGHT_ON_MANY_NAMES if many_names else MODEL_WEIGHT
 
         def scores(results: Results) -> Floats:
             vectors = np.array([vector_of(windows, results) for windows in options])
             similarity = vectors @ vector_of(text, results) / (1 - encoder.unrelated)
             return np.asarray(
-                MODEL_WEIGHT * reading.values(results) + SIMILARITY_WEIGHT * similarity
+                weight * reading.values(results) + SIMILARITY_WEIGHT * similarity
             )
 
         return reading._replace(values=scores, encoded=[*text, *itertools.chain(*options)])
