@@ -38,7 +38,7 @@ async def overhead_seconds(plain: Plain, bodies: Sequence[object]) -> float:
     evaluator = Evaluator(
         Readouts(plain, ModelTraits()), InstantEngine(), TokenLimits(2**15, 2**20)
     )
-    basis = Basis("", None, None, "", 1, evaluator.readout)
+    basis = Basis("", None, None, "", 1)
     key, times = new_key(), []
     model = ServedModel("default", (), "", evaluator, basis, "", queue_tokens=2**20)
     settings, registry = Settings.model_construct(port=0, grpc_port=0), CollectorRegistry()

@@ -89,7 +89,11 @@ class Bench:
             body = request_body(workload, self.rng, state)
             request = read_request(system_one.to_rpc(body))
             shared = State(request.state)
-            prompts = [self.plain.prompt(question, shared) for question in request.questions]
+            prompts = [
+                self.plain.prompt(question, shared)
+                for question in request.questions
+                if not isinstance(question, str)
+            ]
             cases.append(Case(body, prompts))
         return cases
 

@@ -6,12 +6,13 @@ import time
 import uuid
 from collections.abc import Callable
 from typing import TypeVar
+from urllib.parse import quote
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from rest_bridge import decisions, openai_decisions, pages, system_one
+from rest_bridge import classify, decisions, openai_decisions, pages, system_one
 from rest_bridge.body import parse_json, read_body
 from rest_bridge.compression import decompress
 from rest_bridge.listener import logger
@@ -23,6 +24,7 @@ from scorer_service.intake.allowance import Allowance
 from scorer_service.intake.collector import without_collecting
 from scorer_service.intake.limits import MAX_REQUEST_BYTES, SMALL_REQUEST_BYTES
 from scorer_service.intake.turns import Turns
+from scorer_service.v1 import scorer_pb2 as pb
 
 T = TypeVar("T")
 
@@ -30,12 +32,14 @@ FORMATS: dict[str, Format] = {
     "/v1/systemone": system_one,
     "/v1/decisions": decisions,
     "/openai/v1/decisions": openai_decisions,
+    "/v1/classify": classify,
 }
 REQUEST_ID = web.RequestKey("request_id", str)
 FORWARDED = web.RequestKey("forwarded", bool)
 # For the proxy between bridge and scorer; see deploy/envoy.yaml.
 PASSED_HEADERS = ("x-scorer-affinity", "x-scorer-call")
 MAX_HELD_BYTES = 16 * MAX_REQUEST_BYTES  # Of bodies that are not small.
+MAX_HEADER_CHARS = 3000
 CLIENT_LEFT = 499
 
 
@@ -44,6 +48,7 @@ def make_app(channel: Channel, reporter: Reporter, upload_timeout_s: float) -> w
     app = web.Application(middlewares=[bridge.respond])
     app.add_routes(web.post(path, bridge.evaluate) for path in FORMATS)
     app.router.add_get("/v1/models", bridge.models)
+    app.router.add_get("/v1/classifiers", bridge.classifiers)
     app.router.add_get("/health", bridge.health)
     app.router.add_get("/metrics", make_aiohttp_handler(reporter.registry))
     app.add_routes(pages.routes(FORMATS))
@@ -92,7 +97,7 @@ class _Bridge:
                 answered = await self._channel.evaluate(message, metadata)
             # Parsed anew: while it waited, the parsed body could take 40 times its size.
             response = await run(lambda: format_.from_rpc(parse_json(data), answered))
-        return web.json_response(text=response.model_dump_json())
+        return web.json_response(text=response.model_dump_json(), headers=_fit_headers(answered))
 
     async def models(self, request: web.Request) -> web.Response:
         response = await self._channel.models(_metadata(request))
@@ -101,6 +106,19 @@ class _Bridge:
             for m in response.models
         ]
         return web.json_response({"models": models})
+
+    async def classifiers(self, request: web.Request) -> web.Response:
+        response = await self._channel.models(_metadata(request), with_questions=True)
+        listed = {
+            fit.name: {
+                "version": fit.version,
+                "question": system_one.question_as_json(fit.question),
+            }
+            for model in response.models
+            for fit in model.fits
+            if fit.HasField("question")
+        }
+        return web.json_response({"classifiers": listed})
 
     async def health(self, request: web.Request) -> web.Response:
         health = await self._channel.health()
@@ -139,6 +157,26 @@ class _Bridge:
         except ScorerError as refusal:
             if refusal.reason == "UNAUTHENTICATED":
                 raise
+
+
+def _fit_headers(response: pb.EvaluateResponse) -> dict[str, str]:
+    verdicts = [answer.verdict for answer in response.answers if answer.HasField("verdict")]
+    names = {
+        "X-Scorer-Fits": [f"{verdict.classifier}@{verdict.version}" for verdict in verdicts],
+        "X-Scorer-Near-Misses": [a.near_miss for a in response.answers if a.near_miss],
+    }
+    return {header: _listed(found) for header, found in names.items() if found}
+
+
+def _listed(names: list[str]) -> str:
+    """As many as fit: a client drops a response whose headers are too long."""
+    parts = (name.rpartition("@") for name in dict.fromkeys(names))
+    text = ", ".join(f"{quote(name, safe='')}@{version}" for name, _, version in parts)
+    return (
+        text
+        if len(text) <= MAX_HEADER_CHARS
+        else text[:MAX_HEADER_CHARS].rpartition(" ")[0] + " ..."
+    )
 
 
 def _metadata(request: web.Request) -> Metadata:

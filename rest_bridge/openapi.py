@@ -31,6 +31,11 @@ def document(formats: Mapping[str, Format]) -> Json:
         }
     models_ = {"200": "`models`, a list of name, description and release_date", "401": "Wrong key"}
     paths["/v1/models"] = _get("The served model", models_)
+    listed = {
+        "200": "`classifiers`: by name, the live `version` and its `question`",
+        "401": "Wrong key",
+    }
+    paths["/v1/classifiers"] = _get("The served classifiers", listed)
     health = {"200": "`status` and `model`", "503": "Not serving"}
     paths["/health"] = _get("Whether the scorer can answer", health, security=[])
     return {
@@ -48,7 +53,8 @@ def document(formats: Mapping[str, Format]) -> Json:
 def _errors(format_: Format) -> Json:
     reasons = defaultdict(list)
     for reason, status in format_.STATUSES.items():
-        if reason not in ("NO_ROUTE", "WRONG_METHOD"):
+        by_name = reason == "UNKNOWN_CLASSIFIER" and "classifiers" not in format_.EXAMPLE
+        if reason not in ("NO_ROUTE", "WRONG_METHOD") and not by_name:
             reasons[status].append(reason)
     return {
         str(status): {

@@ -25,6 +25,7 @@ ERRORS = {
     "TOO_MANY_TOKENS": (422, "max_tokens_exceeded"),
     "REQUEST_TOO_LARGE": (422, "body_too_large"),
     "UNKNOWN_MODEL": (422, "unknown_model"),
+    "UNKNOWN_CLASSIFIER": (404, "not_found_error"),
     "UNAUTHENTICATED": (401, "authentication_error"),
     "INSUFFICIENT_CREDIT": (402, "insufficient_credit"),
     "PERMISSION_DENIED": (403, "permission_error"),
@@ -169,12 +170,12 @@ def question_as_json(message: pb.Question) -> Json:
 def from_rpc(body: Json, response: pb.EvaluateResponse) -> SystemOneResponse:
     return SystemOneResponse(
         model=response.model,
-        answers={answer.id: _answer(answer) for answer in response.answers},
+        answers={answer.id: answer_from_rpc(answer) for answer in response.answers},
         usage=SystemOneUsage(input_tokens=response.usage.input_tokens),
     )
 
 
-def _answer(answer: pb.Answer) -> ChoiceAnswer | NoulAnswer | ScoreAnswer:
+def answer_from_rpc(answer: pb.Answer) -> ChoiceAnswer | NoulAnswer | ScoreAnswer:
     choice, score = answer.choice, answer.score
     if answer.HasField("choice"):
         return ChoiceAnswer(

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -15,6 +14,7 @@ import typer
 from rest_bridge.shapes import from_content, to_content
 from scorer_service.atomic_file import replacing
 from scorer_service.cli import files
+from scorer_service.cli.answer_columns import ERROR, PARTS, REVIEW, probability_column
 from scorer_service.cli.batch_progress import SavedProgress
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.connection import Connection, connect
@@ -23,7 +23,6 @@ from scorer_service.errors import ScorerError, SetupError
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.rpc.responses import read_answer
 from scorer_service.settings import load_settings
-from scorer_service.spelling import folded
 from scorer_service.tables import writer
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import (
@@ -38,7 +37,6 @@ from scorer_service.tables.table import (
 )
 from scorer_service.v1 import scorer_pb2 as pb
 
-REVIEW, ERROR = "needs_review", "scorer_error"
 FINGERPRINTS = "model weights or settings"
 # Faults of one row, and whether a resumed run would meet them again. Any other stops the run.
 ROW_FAULTS = {
@@ -51,17 +49,18 @@ ROW_FAULTS = {
 
 
 def batch(
-    rows: Annotated[
-        Path, typer.Argument(exists=True, dir_okay=False, help="CSV, TSV, xlsx or JSON Lines.")
-    ],
+    rows: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help=files.ROWS_HELP)],
     questions: Annotated[
         Path, typer.Option(exists=True, dir_okay=False, help=files.QUESTIONS_HELP)
     ],
-    out: Annotated[Path, typer.Option(help="A new .csv, .tsv, .xlsx or .jsonl file.")],
+    out: Annotated[Path, typer.Option(help=files.OUT_HELP)],
     column: files.ColumnOption = None,
     review_below: Annotated[
         float | None, typer.Option(min=0, max=1, help="Flag rows with a confidence under this.")
     ] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column for each option's probability.")
+    ] = False,
     model: ModelOption = None,
     encoding: files.EncodingOption = "utf-8",
     delimiter: files.DelimiterOption = None,
@@ -79,14 +78,20 @@ def batch(
 
     Asks the server at SCORER_TARGET if that is set and --model is not; else loads the model.
     """
-    _check_out(out, rows)
+    files.check_out(out, rows)
     settings = load_settings(model=model)
     options = files.read_options(
         encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
     )
     asked = files.load_questions(questions)
     table = open_table(rows, options, [column] if column else [])
-    job = _Job(table, table.column(column) if column else None, files.to_request("", asked), out)
+    job = _Job(
+        table,
+        table.column(column) if column else None,
+        files.to_request("", asked),
+        out,
+        probabilities,
+    )
     titles = job.titles(with_review=review_below is not None)
     total, digest = job.survey()
     print_lines(table.notes([] if column else table.titles))
@@ -94,7 +99,9 @@ def batch(
     saved, finished, counts = SavedProgress(out), False, Counter[str]()
     try:
         saved.require_same("texts (the rows, or --column)", digest)
-        saved.require_same("questions", json.dumps(asked))
+        saved.require_same(
+            "questions", json.dumps([asked, "--probabilities"] if probabilities else asked)
+        )
         if saved.count() and not saved.identity(FINGERPRINTS):
             _admit_unverified(saved, keep_unverified)
         if any(saved.get(row.line) is None for row in table.rows()):
@@ -103,7 +110,7 @@ def batch(
             raise SetupError(f"{rows} changed during the run")
         with replacing(out) as draft:
             writer.write_table(draft, titles, job.results(saved, review_below, counts), table)
-            _check_out(out, rows)
+            files.check_out(out, rows)
         first_error, finished = saved.first(ERROR), not saved.count(worth_retrying=True)
     except BaseException:
         if saved.count():
@@ -122,15 +129,6 @@ def batch(
         )
     if not counts["labelled"]:
         raise typer.Exit(1)
-
-
-def _check_out(out: Path, rows: Path) -> None:
-    if out.exists() and out.samefile(rows):
-        raise SetupError(f"--out {out} is the input; choose another name")
-    if os.path.lexists(out):
-        raise SetupError(f"{out} exists already; choose another --out, or delete it")
-    if out.suffix.lower() not in writer.SUFFIXES or not out.parent.is_dir():
-        raise SetupError(f"--out must end in {', '.join(writer.SUFFIXES)}, in a folder that exists")
 
 
 def _admit_unverified(saved: SavedProgress, allowed: bool) -> None:
@@ -176,29 +174,35 @@ def _as_digested(cell: object) -> object:
     return float(cell) if isinstance(cell, WholeFloat) else cell
 
 
+def _options(question: pb.Question) -> list[str]:
+    levels = map(str, range(len(question.score.levels)))
+    return [*(option.name for option in question.choice.options), *levels] or ["yes", "no"]
+
+
 class _Job:
     def __init__(
-        self, table: Table, column: str | None, asked: pb.EvaluateRequest, out: Path
+        self,
+        table: Table,
+        column: str | None,
+        asked: pb.EvaluateRequest,
+        out: Path,
+        probabilities: bool,
     ) -> None:
         self._table = table
         self._column = column
         self._questions = asked.questions
         self._out = out
-        self._added = [
-            f"{question.id}_{part}"
-            for question in asked.questions
-            for part in ("answer", "confidence", *["score"] * question.HasField("score"))
-        ]
+        self._probabilities = probabilities
+        self._added: list[str] = []
+        for question in asked.questions:
+            parts = PARTS if question.HasField("score") else PARTS[:2]
+            self._added += [f"{question.id}_{part}" for part in parts]
+            if probabilities:
+                self._added += [probability_column(question.id, o) for o in _options(question)]
 
     def titles(self, with_review: bool) -> dict[str, str]:
         added = [*self._added, *[REVIEW] * with_review, ERROR]
-        if taken := set(map(folded, added)) & set(map(folded, self._table.titles)):
-            raise SetupError(
-                f"{self._table.path} has a column {min(taken)!r}, which the output adds; rename it"
-            )
-        titles = {**self._table.titles, **{name: name for name in added}}
-        writer.check_titles(self._out, titles)
-        return titles
+        return files.output_titles(self._table, added, self._out)
 
     def survey(self) -> tuple[int, str]:
         """Read the whole file before any scoring. Return its number of rows, and their digest."""
@@ -277,4 +281,6 @@ class _Job:
                     else ("yes", "no")[answer.best]
                 )
                 values += [name, round(answer.confidence, 4)]
+            if self._probabilities:
+                values += [round(probability, 6) for probability in answer.probabilities]
         return dict(zip(self._added, values, strict=True))

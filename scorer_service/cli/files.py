@@ -1,5 +1,6 @@
 """What the verbs that read users' files share."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,9 @@ from rest_bridge.shapes import Json
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.questions import Request
 from scorer_service.rpc.requests import read_request
-from scorer_service.tables.table import ReadOptions
+from scorer_service.spelling import folded
+from scorer_service.tables import writer
+from scorer_service.tables.table import ReadOptions, Table
 from scorer_service.v1 import scorer_pb2 as pb
 
 ColumnOption = Annotated[
@@ -35,6 +38,8 @@ SkipRowsOption = Annotated[
 QuotesOption = Annotated[
     bool | None, typer.Option("--quotes/--no-quotes", help="Whether quotes enclose cells.")
 ]
+ROWS_HELP = "CSV, TSV, xlsx or JSON Lines."
+OUT_HELP = "A new .csv, .tsv, .xlsx or .jsonl file."
 QUESTIONS_HELP = (
     'JSON such as {"team": {"type": "choice", "instructions": "Which team?", "criteria": '
     '{"billing": null, "sales": null}}}. The type noul asks yes or no; score lists its levels.'
@@ -89,3 +94,24 @@ def checked_request(
         return message, read_request(message)
     except ScorerError as refusal:
         raise SetupError(f"{where}: {refusal}") from None
+
+
+def check_out(out: Path, rows: Path) -> None:
+    if out.exists() and out.samefile(rows):
+        raise SetupError(f"--out {out} is the input; choose another name")
+    if os.path.lexists(out):
+        raise SetupError(f"{out} exists already; choose another --out, or delete it")
+    if out.suffix.lower() not in writer.SUFFIXES or not out.parent.is_dir():
+        raise SetupError(f"--out must end in {', '.join(writer.SUFFIXES)}, in a folder that exists")
+
+
+def output_titles(table: Table, added: list[str], out: Path) -> dict[str, str]:
+    if taken := set(map(folded, added)) & set(map(folded, table.titles)):
+        raise SetupError(
+            f"{table.path} has a column {min(taken)!r}, which the output adds; rename it"
+        )
+    titles = {**table.titles, **{name: name for name in added}}
+    if len(titles) < len(table.titles) + len(added):
+        raise SetupError("two of the questions would write the same column; change an id")
+    writer.check_titles(out, titles)
+    return titles

@@ -1,6 +1,7 @@
 """scorer fit"""
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,24 +10,43 @@ import typer
 from scorer_service.cli import files, labelled
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.terminal import print_lines, print_table, progress
+from scorer_service.cli.unlabelled import read_unlabelled
 from scorer_service.errors import SetupError
-from scorer_service.fits.files import add_fits, stored_fits
-from scorer_service.fits.fit import Fits
+from scorer_service.fits.folder import Folder
+from scorer_service.quality import promotion
+from scorer_service.quality.examples import Example
+from scorer_service.quality.fitting import MIN_ROWS, Fitted, Fitter
+from scorer_service.quality.report import figures, findings
+from scorer_service.quality.result_cache import CachedEngine
+from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import load_settings
+
+MOST_UNLABELLED_ROWS = 1000
 
 
 def fit(
-    data: labelled.DataArgument,
+    data: Annotated[
+        list[Path], typer.Argument(exists=True, dir_okay=False, help=labelled.DATA_HELP)
+    ],
     out: Annotated[
-        Path,
-        typer.Option(
-            metavar="DIR", file_okay=False, help="The folder of fits. Other questions' fits stay."
-        ),
+        Path, typer.Option(metavar="DIR", file_okay=False, help="The folder of classifiers.")
     ],
     questions: labelled.QuestionsOption = None,
+    name: Annotated[
+        str | None, typer.Option(help="The classifier's name.", show_default="the question's id")
+    ] = None,
     column: files.ColumnOption = None,
+    corrected: labelled.CorrectedOption = False,
     first_level: labelled.FirstLevelOption = None,
     precision: labelled.PrecisionOption = 0.9,
+    equally_common: Annotated[
+        bool,
+        typer.Option(
+            "--equally-common",
+            help="The rows have no labels, and the options are about equally common among them. "
+            "Removes the model's lean towards some options.",
+        ),
+    ] = False,
     type_temperature: Annotated[
         bool,
         typer.Option(
@@ -44,50 +64,79 @@ def fit(
     no_header: files.NoHeaderOption = False,
     skip_rows: files.SkipRowsOption = 0,
 ) -> None:
-    """Learn better answers from your labels. Serve the result with SCORER_FITS=DIR."""
-    settings = load_settings(model=model).model_copy(update={"fits": None})
+    """Learn from your labels, and add a version of a classifier. Serve it with SCORER_FITS=DIR."""
+    settings = load_settings(model=model).model_copy(update={"fits": out})
     options = files.read_options(
         encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
     )
-    rows, notes = labelled.read_labelled(data, questions, column, options, first_level)
+    if equally_common and (not questions or type_temperature):
+        raise SetupError("--equally-common needs --questions FILE, and no --type-temperature")
+    examples: list[Example] = []
+    notes: list[str] = []
+    for path in data:
+        if equally_common and questions:
+            asked = files.load_questions(questions)
+            texts = read_unlabelled(path, asked, column, options, MOST_UNLABELLED_ROWS)[1]
+            examples += [example for row in texts for example in row.examples]
+        else:
+            read = labelled.read_labelled(path, questions, column, options, first_level, corrected)
+            examples += [example for row in read[0] for example in row.examples]
+            notes += read[1]
     out.mkdir(parents=True, exist_ok=True)
 
-    from scorer_service.quality.fitting import Fitter
-    from scorer_service.quality.report import figures, findings
-    from scorer_service.service.served_model import load_model
+    served = _with_cache(load_model(settings), out)  # It refuses a folder of another model's fits.
+    stored = served.evaluator.fits
+    fitter = Fitter(served.evaluator, served.basis, examples, precision, type_temperature)
+    firsts = [group[0] for group in fitter.groups if len(group) >= MIN_ROWS]
+    names = promotion.names_for(firsts, stored, name)
 
-    served = load_model(settings)
-    old_fits = stored_fits(out, served.basis)  # Refuses another model's now, not after the work.
-    examples = [example for row in rows for example in row.examples]
-    fitter = Fitter(
-        served.evaluator,
-        examples,
-        for_types=type_temperature,
-        stored_for_types=old_fits.by_kind,
-    )
-
-    async def run() -> Fits:
+    async def run() -> list[tuple[Fitted, str | None]]:
         async with served.running():
-            with progress(fitter.row_count) as advance:
-                return await fitter.fit(precision, advance)
+            with progress(fitter.passes(labelled=not equally_common)) as advance:
+                found = await (fitter.fit_leans if equally_common else fitter.fit)(advance)
+            return [await judge(new) for new in found]
 
-    fits = asyncio.run(run())
-    outdated = old_fits.by_question.keys() & fitter.report.best_unfitted
-    notes += [f"{old_fits.by_question[q].name}: its earlier fit is removed." for q in outdated]
+    async def judge(new: Fitted) -> tuple[Fitted, str | None]:
+        if not new.fit.question:
+            return new, None
+        new = new._replace(fit=replace(new.fit, name=names[new.fit.question]))
+        live = stored.live.get(new.fit.name)
+        return new, await promotion.why_held_back(served.evaluator, new, live) if live else None
+
+    if not (judged := asyncio.run(run())):
+        print_lines([*notes, *fitter.notes])
+        raise SetupError(f"nothing was fitted, and the fits in {out} are unchanged")
+    with Folder.editing(out) as folder:
+        saved = [folder.add(new.fit, live=not held_back) for new, held_back in judged]
+    for (new, held_back), version in zip(judged, saved, strict=True):
+        _print_figures(new, str(version) if version.question else f"any {version.kind}")
+        if held_back:
+            notes.append(
+                f"{version} is saved but not live, because {held_back}. "
+                f"To serve it anyway: scorer fits use {version}"
+            )
+        elif version.question:
+            notes.append(f"{version} is live.")
     notes += [
         f"{out} keeps its earlier temperature for every {kind} question with no fit of its own."
-        for kind in sorted(old_fits.by_kind.keys() - fits.by_kind.keys())
+        for kind in sorted(stored.by_kind.keys() - {v.kind for v in saved if not v.question})
     ]
-    if any(fits) or outdated:
-        add_fits(out, served.basis, fits, outdated)
-    for name, method, before, after in fitter.report.questions:
-        chosen = method.replace("_", " ") if method else "no fit wins"
-        old, new = figures(before), figures(after)
-        print_table(
-            [name, "before", f"after: {chosen}"], ([key, old[key], new[key]] for key in old)
-        )
-        print_lines([*findings(after), ""])
-    print_lines([*notes, *fitter.report.notes])
-    if not any(fits) and not outdated:
-        raise SetupError(f"nothing was fitted, and {out} is unchanged")
-    print_lines(["A new fit's figures are from held-out folds.", f"Serve with SCORER_FITS={out}"])
+    print_lines([*fitter.notes, *notes, f"Serve with SCORER_FITS={out}"])
+
+
+def _with_cache(served: ServedModel, folder: Path) -> ServedModel:
+    evaluator = served.evaluator
+    evaluator.engine = CachedEngine(evaluator.engine, served.engine_digest, folder)
+    if encoder := evaluator.readouts.encoder:
+        encoder.engine = CachedEngine(encoder.engine, encoder.digest, folder)
+    return served
+
+
+def _print_figures(fitted: Fitted, title: str) -> None:
+    if fitted.before and fitted.after:
+        old, new = figures(fitted.before), figures(fitted.after)
+        header = [title, "before", f"after: {fitted.chosen}"]
+        print_table(header, ([key, old[key], new[key]] for key in old))
+        print_lines(["These figures are from held-out rows.", *findings(fitted.after), ""])
+    else:
+        print_lines([f"{title} has no figures and no threshold, as it was made without labels."])

@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from scorer_service.cli.answer_columns import added_columns, answer_column
 from scorer_service.cli.files import QUESTIONS_HELP, checked_request, load_questions
 from scorer_service.errors import SetupError
 from scorer_service.quality.examples import Example
@@ -21,14 +22,7 @@ from scorer_service.tables.table import (
 )
 from scorer_service.v1 import scorer_pb2 as pb
 
-DataArgument = Annotated[
-    Path,
-    typer.Argument(
-        exists=True,
-        dir_okay=False,
-        help="JSON Lines of state, questions and expected; or a table, with --questions.",
-    ),
-]
+DATA_HELP = "JSON Lines of state, questions and expected; or a table, with --questions."
 QuestionsOption = Annotated[
     Path | None,
     typer.Option(
@@ -48,6 +42,14 @@ FirstLevelOption = Annotated[
         metavar="0|1",
         help="The number that labels give a scale's lowest level.",
         show_default="as the labels show",
+    ),
+]
+
+CorrectedOption = Annotated[
+    bool,
+    typer.Option(
+        "--corrected",
+        help="The ID_answer columns from batch or sample have been checked: take them for labels.",
     ),
 ]
 
@@ -74,11 +76,12 @@ def read_labelled(
     column: str | None,
     options: ReadOptions,
     first_level: int | None = None,
+    corrected: bool = False,
 ) -> tuple[list[LabelledRow], list[str]]:
     """Return the rows, and notes on what was skipped."""
     notes: list[str] = []
     if questions:
-        entries = _table_entries(path, questions, column, options, notes)
+        entries = _table_entries(path, questions, column, options, corrected, notes)
     elif path.suffix.lower() in JSON_LINES and not column:
         entries = _json_entries(path, options)
     else:
@@ -103,6 +106,7 @@ def read_labelled(
             if is_blank(value := expected.get(sent.id)):
                 unlabelled += 1
                 continue
+            assert not isinstance(question, str)
             kept.questions.append(sent)
             labels.append(Label(line, sent.id, question, value, in_table=questions is not None))
         if labels:
@@ -144,30 +148,46 @@ def _json_entries(path: Path, options: ReadOptions) -> Iterator[_Entry]:
 
 
 def _table_entries(
-    path: Path, questions_path: Path, column: str | None, options: ReadOptions, notes: list[str]
+    path: Path,
+    questions_path: Path,
+    column: str | None,
+    options: ReadOptions,
+    corrected: bool,
+    notes: list[str],
 ) -> Iterator[_Entry]:
     questions = load_questions(questions_path)
     single = len(questions) == 1
     known = [*questions, *([LABEL_COLUMN] if single else []), *([column] if column else [])]
-    table = open_table(path, options, known)
+    table = open_table(path, options, [*known, *map(answer_column, questions)])
     text = table.column(column) if column else None
     if options.no_header and not all(map(table.find, questions)):
-        labels = _labels_by_place(table, questions, text)
+        labels = {id_: [key] for id_, key in _labels_by_place(table, questions, text).items()}
     else:
-        labels = {
-            id_: table.find(id_) or (single and table.find(LABEL_COLUMN)) or table.column(id_)
-            for id_ in questions
-        }
-    if text in labels.values():
+        labels = {id_: _label_columns(table, id_, single, corrected) for id_ in questions}
+    not_text = {key for keys in labels.values() for key in keys} | added_columns(table.titles)
+    if text in not_text:
         raise SetupError(f"--column {column} holds labels; name the column with the text")
-    notes += table.notes(
-        [] if text else [key for key in table.titles if key not in labels.values()]
-    )
+    notes += table.notes([] if text else [key for key in table.titles if key not in not_text])
     for line, cells, _ in table.rows():
-        rest = {key: cell for key, cell in cells.items() if key not in labels.values()}
-        expected = {id_: cells.get(key) for id_, key in labels.items()}
+        rest = {key: cell for key, cell in cells.items() if key not in not_text}
+        expected = {
+            id_: next((cells[key] for key in keys if not is_blank(cells.get(key))), None)
+            for id_, keys in labels.items()
+        }
         problem = problem_of(rest, text) or problem_of(expected, None)
         yield _Entry(line, state_of(rest, text), questions, expected, problem)
+
+
+def _label_columns(table: Table, id_: str, single: bool, corrected: bool) -> list[str]:
+    """The first that is not blank holds a row's label."""
+    own = table.find(id_) or (table.find(LABEL_COLUMN) if single else None)
+    answers = table.find(answer_column(id_))
+    if answers and not own and not corrected:
+        raise SetupError(
+            f"{table.path} has no column {id_!r}, and {answers!r} holds the model's own answers. "
+            "Once you have checked and corrected them, pass --corrected"
+        )
+    return list(filter(None, [own, answers if corrected else None])) or [table.column(id_)]
 
 
 def _labels_by_place(table: Table, ids: Collection[str], text: str | None) -> dict[str, str]:

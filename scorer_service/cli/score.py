@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rest_bridge import decisions, openai_decisions, system_one
+from rest_bridge import classify, decisions, openai_decisions, system_one
 from rest_bridge.body import parse_json
 from rest_bridge.shapes import Format, located
 from scorer_service.cli.common import ModelOption
@@ -27,6 +27,8 @@ def score(
     """
     body = parse_json(file.read(MAX_REQUEST_BYTES + 1))
     format_: Format = decisions if "input" in body else system_one
+    if "classifiers" in body:
+        format_ = classify
     if decisions.is_openai_body(body):
         format_ = openai_decisions
     request = format_.to_rpc(body)

@@ -55,8 +55,8 @@ class Channel:
             self._stub.Evaluate(request, metadata=metadata, timeout=self._timeout_s)
         )
 
-    async def models(self, metadata: Metadata) -> pb.ModelsResponse:
-        request = pb.ModelsRequest()
+    async def models(self, metadata: Metadata, with_questions: bool = False) -> pb.ModelsResponse:
+        request = pb.ModelsRequest(with_questions=with_questions)
         return await _result(
             self._stub.Models(request, metadata=metadata, timeout=QUICK_CALL_TIMEOUT_S)
         )

@@ -1,1 +1,1 @@
-"""What serving needs of a fitted question."""
+"""What serving needs of a classifier: its type, its files, and the live registry."""

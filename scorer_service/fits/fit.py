@@ -1,14 +1,20 @@
-"""What `scorer fit` learned, in the form that serving needs."""
+"""One version of a classifier, in the form that serving needs."""
 
 import enum
+import functools
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from scorer_service.judging.ordering import canonical
 from scorer_service.judging.questions import Kind, Question
-from scorer_service.judging.readouts.base import Floats
+from scorer_service.judging.readouts.base import Floats, Reading, State, joined
+from scorer_service.judging.readouts.catalogue import Readouts
+
+NEAREST_ROWS = 3
 
 
 class Method(enum.StrEnum):
@@ -16,6 +22,7 @@ class Method(enum.StrEnum):
     TEMPERATURE_AND_BIAS = "temperature_and_bias"
     HEAD = "head"
     TYPE_TEMPERATURE = "type_temperature"
+    LEAN = "lean"  # A bias that evens the options out, learned without labels.
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,50 +32,52 @@ class Correction:
     method: Method
     temperature: float
     bias: Floats | None = None  # [options]
-    weights: Floats | None = None  # [options, hidden], for a head
+    weights: Floats | None = None  # [options, features], for a head
 
     def scores(self, inputs: Floats) -> Floats:
-        """Inputs are hidden states for a head, else label scores; the last axis holds one row."""
+        """Inputs are features for a head, else a readout's scores; the last axis holds one row."""
         scores = inputs if self.weights is None else inputs @ self.weights.T
         return scores if self.bias is None else scores + self.bias
 
 
+class Scope(NamedTuple):
+    """The kind of text that a classifier was made from."""
+
+    vectors: Floats  # [rows, size]: the encoder's, of its training rows.
+    least_likeness: float
+
+    def holds(self, vector: Floats) -> bool:
+        return bool(likeness(self.vectors @ vector) >= self.least_likeness)
+
+
+def likeness(cosines: Floats) -> Floats:
+    """The mean of the highest few on the last axis."""
+    return np.asarray(np.sort(cosines)[..., -NEAREST_ROWS:].mean(-1))
+
+
 @dataclass(frozen=True)
-class Fit:
-    name: str  # The question's id in the training data. For people only: matching ignores it.
-    correction: Correction
-    row_hashes: frozenset[str]
-    question: Question | None = None  # Its order is that of the prompt, the bias and the weights.
-    readout: str = "balanced"  # What the correction takes its inputs from.
+class Figures:
+    """From rows that were held out."""
 
-    def identity(self) -> list[object]:
-        """All that decides its answers."""
-        fitted = self.correction
-        arrays = [None if a is None else a.tolist() for a in (fitted.bias, fitted.weights)]
-        question = astuple(self.question) if self.question else self.name
-        return [question, self.readout, fitted.method, fitted.temperature, arrays]
-
-
-@dataclass(frozen=True)
-class Fits:
-    by_question: Mapping[Question, Fit] = field(default_factory=dict)  # By canonical question.
-    by_kind: Mapping[Kind, Fit] = field(default_factory=dict)
-
-    def __iter__(self) -> Iterator[Fit]:
-        yield from self.by_question.values()
-        yield from self.by_kind.values()
+    rows: int
+    accuracy: float
+    nll: float
+    calibration_error: float
+    precision: float  # What the threshold was chosen for.
+    threshold: float | None  # Of confidence. None if no threshold gave that precision.
 
 
 @dataclass(frozen=True)
 class Basis:
-    """What fits were made with. They are wrong for anything else."""
+    """What a fit was made with. It is wrong for anything else."""
 
     model: str
     weights: str | None  # A fingerprint; None where the weights are on another server.
     adapter: str | None
     chat_template: str  # A digest.
     prompt_format: int
-    readout: str
+    encoder: str | None = None  # Its name, for people.
+    encoder_digest: str | None = None
 
     def mismatch(self, served: "Basis") -> str | None:
         comparable = self.weights and served.weights
@@ -80,9 +89,61 @@ class Basis:
             return "another chat template"
         if self.prompt_format != served.prompt_format:
             return f"prompt format {self.prompt_format}, not {served.prompt_format}"
-        if self.readout != served.readout:
-            return f"the {self.readout} readout, not {served.readout} (see SCORER_READOUT)"
+        if self.encoder_digest not in (None, served.encoder_digest):
+            return f"another encoder (SCORER_ENCODER={self.encoder})"
         return None
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    name: str
+    kind: Kind
+    # Its order is that of the prompt, the bias and the weights. None if it is for a whole type.
+    question: Question | None
+    inputs: tuple[str, ...]  # The readouts whose values the correction takes.
+    correction: Correction
+    basis: Basis
+    row_hashes: frozenset[str] = frozenset()
+    question_id: str = ""  # In the training data.
+    figures: Figures | None = None
+    scope: Scope | None = None
+    version: int = 1
+    created: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}"
+
+    @property
+    def threshold(self) -> float | None:
+        return self.figures.threshold if self.figures else None
+
+    @property
+    def method_in_words(self) -> str:
+        words = self.correction.method.replace("_", " ")
+        if self.correction.weights is None or self.inputs == ("head",):
+            return words
+        return f"{words} on {' and '.join(self.inputs).replace('_', ' ')}"
+
+    def read(self, readouts: Readouts, question: Question, state: State) -> Reading:
+        as_made = readouts if self.basis.encoder_digest else readouts.without_encoder
+        return joined([as_made[name].read(question, state) for name in self.inputs])
+
+    def why_unsuitable(self, basis: Basis, readouts: Readouts) -> str | None:
+        if mismatch := self.basis.mismatch(basis):
+            return f"was made with {mismatch}"
+        if not readouts.keys() >= set(self.inputs):
+            return "is a head, which needs hidden states that this engine does not return"
+        return None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of all that decides its answers."""
+        fitted, question = self.correction, self.question and astuple(self.question)
+        plain = [self.kind, question, self.inputs, fitted.temperature, self.threshold]
+        digest = hashlib.sha256(json.dumps([*plain, self.basis.encoder_digest]).encode())
+        for array in (fitted.bias, fitted.weights, self.scope and self.scope.vectors):
+            digest.update(array.tobytes() if isinstance(array, np.ndarray) else b"")
+        return digest.hexdigest()
 
 
 def state_digest(state: str) -> str:

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 class Answer:
     probabilities: tuple[float, ...]  # In the order of the question's options.
     label_mass: float
+    # Only a classifier says these.
+    needs_review: bool = False
+    out_of_scope: bool = False
 
     @property
     def best(self) -> int:

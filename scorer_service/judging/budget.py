@@ -21,7 +21,7 @@ class Budget:
         if request.returns_prompts:  # The response holds the state once for each question.
             self._total_limit = min(self._total_limit, MAX_DISTINCT_TOKENS)
         self._total = self._distinct = 0
-        self._shared: set[int] = set()  # By identity, as comparing states is slow.
+        self._counted: set[int] = set()  # By identity, as comparing states is slow.
 
     def too_long(self, field: str) -> ScorerError:
         problem = f"is over {self._sequence_limit} tokens, the limit for this model's context"
@@ -40,8 +40,9 @@ class Budget:
 
     def add(self, prompt: Prompt) -> None:
         self._total += prompt.length
-        self._distinct += len(prompt.own if id(prompt.shared) in self._shared else prompt.token_ids)
-        self._shared.add(id(prompt.shared))
+        for part in (prompt.shared, prompt.own):
+            self._distinct += 0 if id(part) in self._counted else len(part)
+            self._counted.add(id(part))
         self.check_distinct(self._distinct)
 
     def check_distinct(self, at_least: int) -> None:

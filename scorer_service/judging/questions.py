@@ -32,8 +32,9 @@ class Question:
 @dataclass(frozen=True)
 class Request:
     state: str
-    questions: tuple[Question, ...]
+    questions: tuple[Question | str, ...]  # A string names a classifier, as NAME or NAME@VERSION.
     temperature: float = 1.0
     max_tokens: int | None = None  # The caller's own limit on the tokens of all prompts.
     returns_prompts: bool = False
     readout: str | None = None  # Naming one sets the fits aside.
+    ids: tuple[str, ...] = ()  # Only to tell a caller that a fit was narrowly missed.

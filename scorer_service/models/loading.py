@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,8 @@ def load(settings: Settings, encoder_for_fits: bool = False) -> LoadedModel:
         thread = loaded.engine.thread if isinstance(loaded.engine, Scheduler) else None
         device = hardware.choose_device(settings.device if thread else "cpu")
         encoder = load_encoder(settings.encoder, device, thread, settings.cache_bytes != 0)
-        loaded = loaded._replace(readouts=Readouts(plain, traits, encoder))
+        basis = replace(loaded.basis, encoder=settings.encoder, encoder_digest=encoder.digest)
+        loaded = loaded._replace(readouts=Readouts(plain, traits, encoder), basis=basis)
     hardware.dismiss_openmp_threads()
     return loaded
 
@@ -92,7 +94,7 @@ def _local(settings: Settings) -> LoadedModel:
         source,
         Readouts(plain, ModelTraits(engine.layers, parameters, longest, source.trained)),
         engine,
-        _basis(source, digests[0], plain, settings),
+        _basis(source, digests[0], plain),
         digests[1],
         min(affordable or MOST_QUEUE_TOKENS, MOST_QUEUE_TOKENS),
         f"the {name} engine ({device}, {str(dtype).removeprefix('torch.')})",
@@ -118,7 +120,7 @@ def _remote(settings: Settings) -> LoadedModel:
         source,
         Readouts(plain, ModelTraits(engine.layers, parameters, longest, source.trained)),
         engine,
-        _basis(source, None, plain, settings),
+        _basis(source, None, plain),
         f"vLLM {served.checkpoint}",
         MOST_QUEUE_TOKENS,
         "vLLM",
@@ -137,6 +139,6 @@ def _tokenizer(source: ModelSource, settings: Settings) -> Any:
     return tokenizer
 
 
-def _basis(source: ModelSource, weights: str | None, plain: Plain, settings: Settings) -> Basis:
+def _basis(source: ModelSource, weights: str | None, plain: Plain) -> Basis:
     template, adapter = plain.tokenizer.template_digest, source.adapter_digest()
-    return Basis(source.name, weights, adapter, template, PROMPT_FORMAT_VERSION, settings.readout)
+    return Basis(source.name, weights, adapter, template, PROMPT_FORMAT_VERSION)

@@ -1,58 +1,47 @@
 """From labelled examples to fits, with an honest before and after."""
 
-import asyncio
+import datetime
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from scorer_service.errors import ScorerError, SetupError
-from scorer_service.fits.fit import (
-    Correction,
-    Fit,
-    Fits,
-    Method,
-    row_hash,
-    state_digest,
-)
+from scorer_service.errors import SetupError
+from scorer_service.fits.fit import Basis, Correction, Figures, Fit, Method, row_hash, state_digest
 from scorer_service.judging.answers import Answer
-from scorer_service.judging.ordering import canonical, places_in
-from scorer_service.judging.questions import Kind, Question, Request
+from scorer_service.judging.ordering import places_in
+from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.readouts.base import Floats
-from scorer_service.quality import selection
+from scorer_service.judging.readouts.blended import option_text
+from scorer_service.quality import learners, selection
 from scorer_service.quality.examples import Example, by_question, option_names
 from scorer_service.quality.metrics import Metrics, Outcome, measure
-from scorer_service.service.evaluator import Evaluator, Plan
+from scorer_service.quality.observing import Advance, observe, plan_for
+from scorer_service.quality.selection import SCORES, Candidate, Rows
+from scorer_service.service.evaluator import Evaluator
 
 MIN_ROWS = 20
 FEW_ROWS_FOR_AN_OPTION = 5
-ROWS_AT_ONCE = 16
+HEAD_INPUTS = ("encoder", "state_taps", "question_taps")
 
 
-class QuestionReport(NamedTuple):
-    name: str
-    method: Method | None
-    before: Metrics
-    after: Metrics
+class Fitted(NamedTuple):
+    fit: Fit
+    chosen: str  # The method, in words.
+    before: Metrics | None = None  # None without labels.
+    after: Metrics | None = None
+    held_out: Sequence[Outcome] = ()
 
 
-@dataclass
-class FitReport:
-    questions: list[QuestionReport] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    best_unfitted: list[Question] = field(default_factory=list)  # Canonical, as fits are keyed.
-
-
-class _Observed(NamedTuple):
+class _Seen(NamedTuple):
     examples: list[Example]
-    rows: selection.Rows
-    readout_mass: list[float]
-    head_mass: list[float]
+    rows: Rows
+    label_masses: list[float]
 
     def outcomes(self, log_probs: Floats, method: Method | None = None) -> list[Outcome]:
-        masses = self.head_mass if method is Method.HEAD else self.readout_mass
+        masses = [1.0] * len(log_probs) if method is Method.HEAD else self.label_masses
         return [
             Outcome(example, Answer(tuple(np.exp(row).tolist()), mass))
             for example, row, mass in zip(self.examples, log_probs, masses, strict=True)
@@ -63,43 +52,48 @@ class Fitter:
     def __init__(
         self,
         evaluator: Evaluator,
+        basis: Basis,
         examples: Sequence[Example],
+        precision: float,
         for_types: bool = False,
-        stored_for_types: Mapping[Kind, Fit] | None = None,
     ) -> None:
         """`for_types` also fits a temperature for each type, which replaces a stored one."""
-        self._evaluator = evaluator
-        self._heads = "head" in evaluator.readouts
-        self._for_types = for_types
-        self._stored_for_types = stored_for_types or {}
-        self.report = FitReport()
-        self._groups = self._usable_groups(examples)
-        for group in self._groups:  # Fails now, not after minutes of scoring.
-            self._plans(max(group, key=lambda example: len(example.state)), with_head=True)
+        self._evaluator, self._basis = evaluator, basis
+        self._precision, self._for_types = precision, for_types
+        # With a temperature for a type, a server's `auto` is `balanced`.
+        as_balanced = for_types and evaluator.readout == "auto"
+        self._readout = "balanced" if as_balanced else evaluator.unfitted_readout
+        self._head_inputs = [name for name in HEAD_INPUTS if name in evaluator.readouts]
+        self.notes: list[str] = []
+        self.groups = self._usable_groups(examples)
+        for group in self.groups:  # Fails now, not after minutes of scoring.
+            plan_for(evaluator, max(group, key=lambda e: len(e.state)), self._readout)
 
-    @property
-    def row_count(self) -> int:
-        return sum(map(len, self._groups))
+    def passes(self, labelled: bool = True) -> int:
+        """How many steps of progress there will be."""
+        more = len(self._head_inputs) if labelled else "encoder" in self._head_inputs
+        return sum(len(group) * (1 + more * (len(group) >= MIN_ROWS)) for group in self.groups)
 
-    async def fit(self, wanted_precision: float, advance: Callable[[int], None]) -> Fits:
-        by_kind: dict[Kind, list[_Observed]] = defaultdict(list)
-        for group in self._groups:
-            by_kind[group[0].question.kind].append(await self._observe(group, advance))
-        fits: dict[Question, Fit] = {}
-        type_fits: dict[Kind, Fit] = {}
-        for kind, observed in by_kind.items():
-            stored = self._stored_for_types.get(kind)
-            fallbacks = [stored.correction if stored else None] * len(observed)
-            if self._for_types and (won := self._fit_type(kind, observed, wanted_precision)):
-                type_fits[kind], fallbacks = won[0], list(won[1])
-            if kind in self._evaluator.temperatures.by_kind:  # A set one beats a fitted one.
-                fallbacks = [None] * len(observed)
-            for seen, fallback in zip(observed, fallbacks, strict=True):
-                if len(seen.examples) < MIN_ROWS:
-                    continue
-                if fit := self._fit_question(seen, fallback, wanted_precision):
-                    fits[canonical(seen.examples[0].question)] = fit
-        return Fits(fits, type_fits)
+    async def fit(self, advance: Advance) -> list[Fitted]:
+        by_kind: dict[Kind, list[_Seen]] = defaultdict(list)
+        for group in self.groups:
+            inputs = self._head_inputs if len(group) >= MIN_ROWS else []
+            by_kind[group[0].question.kind].append(await self._observe(group, inputs, advance))
+        fitted = []
+        for kind, seen in by_kind.items():
+            if self._for_types and (for_type := self._fit_type(kind, seen)):
+                fitted.append(for_type)
+            fitted += [self._fit_question(one) for one in seen if len(one.examples) >= MIN_ROWS]
+        return fitted
+
+    async def fit_leans(self, advance: Advance) -> list[Fitted]:
+        """Ignores the labels."""
+        fitted, inputs = [], [name for name in self._head_inputs if name == "encoder"]
+        for group in self.groups:
+            seen = await self._observe(group, inputs, advance)
+            lean = learners.learn_lean(seen.rows.scores, seen.rows.temperature)
+            fitted.append(Fitted(self._version(seen, lean, (SCORES,)), "lean"))
+        return fitted
 
     def _usable_groups(self, examples: Sequence[Example]) -> list[list[Example]]:
         """One row for each state, with the options in one order, for each distinct question."""
@@ -108,7 +102,7 @@ class Fitter:
             # A repeated state would sit in a training fold and a held-out one at once.
             unique = {state_digest(example.state): example for example in group}.values()
             repeats += len(group) - len(unique)
-            asked = self._evaluator.readouts[self._evaluator.readout].arrange(group[0].question)
+            asked = self._evaluator.readouts[self._readout].arrange(group[0].question)
             groups.append(
                 [
                     e._replace(question=asked, label=places_in(asked, e.question)[e.label])
@@ -116,10 +110,10 @@ class Fitter:
                 ]
             )
         if repeats:
-            self.report.notes.append(f"{repeats} rows repeat a text; its last label was used.")
+            self.notes.append(f"{repeats} rows repeat a text; its last label was used.")
         for name, count in Counter(g[0].name for g in groups if len(g) < MIN_ROWS).items():
-            self.report.notes.append(
-                f"{name}: too few labels for a fit of its own; each question needs {MIN_ROWS}"
+            self.notes.append(
+                f"{name}: too few rows for a fit of its own; each question needs {MIN_ROWS}"
                 + (f" ({count} different questions have this id)." if count > 1 else ".")
             )
         of_kind = Counter(group[0].question.kind for group in groups)
@@ -128,106 +122,127 @@ class Fitter:
         if self._for_types:
             return [g for g in groups if len(g) >= MIN_ROWS or g[0].question.kind in pooled]
         if any(group[0].question.kind in pooled for group in few):
-            self.report.notes.append(
+            self.notes.append(
                 "--type-temperature fits one temperature for all questions of a type, "
                 "including those that are not in this file."
             )
         return [group for group in groups if len(group) >= MIN_ROWS]
 
-    def _plans(self, example: Example, with_head: bool) -> list[Plan]:
-        asked = example.state, (example.question,)
-        readouts = [self._evaluator.readout, *(["head"] if with_head and self._heads else [])]
-        try:
-            return [self._evaluator.plan(Request(*asked, readout=readout)) for readout in readouts]
-        except ScorerError as error:
-            raise SetupError(f"line {example.line}: {error}") from None
+    async def _observe(self, group: list[Example], inputs: list[str], advance: Advance) -> _Seen:
+        evaluator, first = self._evaluator, group[0]
+        scores, masses = await observe(evaluator, group, self._readout, advance)
+        described = [
+            first._replace(state=text, label=place)
+            for place, text in enumerate(_descriptions(first.question))
+            if text
+        ]
+        values, described_values = {SCORES: scores}, {}
+        for name in inputs:
+            try:
+                plan_for(evaluator, max(group + described, key=lambda e: len(e.state)), name)
+            except SetupError:  # This prompt is too long, though the readout's is not.
+                advance(len(group))
+                continue
+            values[name] = (await observe(evaluator, group, name, advance)).values
+            extra = (await observe(evaluator, described, name, lambda _: None)).values
+            described_values[name] = extra.reshape(len(described), values[name].shape[1])
+        temperature = evaluator.temperatures.for_kind(first.question.kind)
+        more = Rows(np.array([e.label for e in described], int), described_values, temperature)
+        rows = Rows(np.array([e.label for e in group]), values, temperature, more)
+        return _Seen(group, rows, masses)
 
-    async def _observe(self, group: list[Example], advance: Callable[[int], None]) -> _Observed:
-        scores: list[Floats] = []
-        hidden: list[Floats] = []
-        masses: dict[bool, list[float]] = {False: [], True: []}
-        for start in range(0, len(group), ROWS_AT_ONCE):
-            batch = group[start : start + ROWS_AT_ONCE]
-            plans = [plan for e in batch for plan in self._plans(e, len(group) >= MIN_ROWS)]
-            ran = await asyncio.gather(*(self._evaluator.run(plan, "fit") for plan in plans))
-            for plan, results in zip(plans, ran, strict=True):
-                reading = plan.questions[0].reading
-                masses[not reading.from_labels].append(reading.label_mass(results))
-                (scores if reading.from_labels else hidden).append(reading.values(results))
-            advance(len(batch))
-        temperature = self._evaluator.temperatures.for_kind(group[0].question.kind)
-        labels = np.array([example.label for example in group])
-        states = np.array(hidden, float).reshape(len(group), -1)
-        rows = selection.Rows(labels, np.array(scores), states, temperature)
-        return _Observed(group, rows, masses[False], masses[True])
-
-    def _fit_question(
-        self, observed: _Observed, for_type: Correction | None, wanted_precision: float
-    ) -> Fit | None:
-        """`for_type` is what the question is served with if it gets no fit of its own."""
-        examples, rows = observed.examples, observed.rows
-        name, question = examples[0].name, examples[0].question
-        methods = self._safe_methods(name, question, rows)
-        correction = selection.choose(rows, methods)
-
-        before = measure(observed.outcomes(rows.log_probs(None)), wanted_precision)
-        if correction is None:
-            after = measure(observed.outcomes(rows.log_probs(for_type)), wanted_precision)
-            method = for_type.method if for_type else None
-            self.report.questions.append(QuestionReport(name, method, before, after))
-            self.report.best_unfitted.append(canonical(question))
-            return None
-        held_out = selection.held_out(rows, correction.method)
-        after = measure(observed.outcomes(held_out, correction.method), wanted_precision)
-        self.report.questions.append(QuestionReport(name, correction.method, before, after))
-        readout = "head" if correction.method is Method.HEAD else self._evaluator.readout
-        return Fit(name, correction, _hashes(examples), question, readout)
-
-    def _safe_methods(self, name: str, question: Question, rows: selection.Rows) -> list[Method]:
-        counts = dict(
-            zip(
-                option_names(question),
-                np.bincount(rows.labels, minlength=len(question.options)),
-                strict=True,
-            )
+    def _fit_question(self, seen: _Seen) -> Fitted:
+        candidate, correction, log_probs = selection.choose(seen.rows, self._candidates(seen))
+        outcomes = seen.outcomes(log_probs, candidate.method)
+        before = measure(seen.outcomes(seen.rows.log_probs(None)), self._precision)
+        after = measure(outcomes, self._precision)
+        threshold = after.routing.threshold if after.routing else None
+        figures = Figures(
+            after.rows,
+            after.accuracy,
+            after.nll,
+            after.calibration_error,
+            self._precision,
+            threshold,
         )
-        if absent := [option for option, count in counts.items() if not count]:
-            self.report.notes.append(
-                f"{name}: no row is labelled {', '.join(absent)}. A bias or a head would learn "
-                "never to answer so, and so only a temperature was tried."
-            )
-            return [Method.TEMPERATURE]
-        if rare := [option for option, count in counts.items() if count < FEW_ROWS_FOR_AN_OPTION]:
-            self.report.notes.append(
-                f"{name}: fewer than {FEW_ROWS_FOR_AN_OPTION} rows are labelled "
-                f"{', '.join(rare)}; the fit may seldom answer so."
-            )
-        return [method for method in selection.LEARNERS if self._heads or method is not Method.HEAD]
+        unchanged = Correction(Method.TEMPERATURE, seen.rows.temperature)
+        fit = replace(
+            self._version(seen, correction or unchanged, candidate.inputs), figures=figures
+        )
+        return Fitted(
+            fit, fit.method_in_words if correction else "no change", before, after, outcomes
+        )
 
-    def _fit_type(
-        self, kind: Kind, observed: list[_Observed], wanted_precision: float
-    ) -> tuple[Fit, list[Correction]] | None:
-        """The fit and, for each question, the one that was learned without it."""
+    def _version(self, seen: _Seen, correction: Correction, inputs: tuple[str, ...]) -> Fit:
+        (_, name, _, question, _), rows, scope = seen.examples[0], seen.rows, None
+        if "encoder" in rows.inputs and rows.described:
+            scope = learners.learn_scope(rows.inputs["encoder"], rows.described.inputs["encoder"])
+        return Fit(
+            name,
+            question.kind,
+            question,
+            tuple(self._readout if source == SCORES else source for source in inputs),
+            correction,
+            self._basis,
+            _hashes(seen.examples),
+            question_id=name,
+            scope=scope,
+            created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        )
+
+    def _candidates(self, seen: _Seen) -> list[Candidate]:
+        """Those that the labels can support. None may make an option impossible."""
+        (_, name, _, question, _), rows = seen.examples[0], seen.rows
+        counts = np.bincount(rows.labels, minlength=len(question.options))
+        options = list(zip(option_names(question), counts, _descriptions(question), strict=True))
+        ruled_out = set()
+        if absent := [option for option, count, _ in options if not count]:
+            ruled_out.add(Method.TEMPERATURE_AND_BIAS)
+            if not all(count or text for _, count, text in options):
+                ruled_out.add(Method.HEAD)
+            self.notes.append(
+                f"{name}: no row is labelled {', '.join(absent)[:300]}. It stays possible, but the "
+                "figures say nothing about it."
+            )
+        if rare := [option for option, count, _ in options if 0 < count < FEW_ROWS_FOR_AN_OPTION]:
+            self.notes.append(
+                f"{name}: fewer than {FEW_ROWS_FOR_AN_OPTION} rows are labelled "
+                f"{', '.join(rare)[:300]}; the fit may seldom answer so."
+            )
+        return [
+            candidate
+            for candidate in selection.CANDIDATES
+            if candidate.method not in ruled_out and rows.inputs.keys() >= set(candidate.inputs)
+        ]
+
+    def _fit_type(self, kind: Kind, observed: list[_Seen]) -> Fitted | None:
         questions = [question.rows for question in observed]
         if (correction := selection.choose_for_type(questions)) is None:
-            self.report.notes.append(
+            self.notes.append(
                 f"No temperature was fitted for all {kind} questions: it must clearly win on "
                 f"{selection.MIN_QUESTIONS_FOR_A_TYPE} or more different ones."
             )
             return None
-        without_each = selection.held_out_for_type(questions)
         before, after = [], []
-        for seen, held_out in zip(observed, without_each, strict=True):
+        for seen, held_out in zip(observed, selection.held_out_for_type(questions), strict=True):
             before += seen.outcomes(seen.rows.log_probs(None))
             after += seen.outcomes(seen.rows.log_probs(held_out))
-        measured = measure(before, wanted_precision), measure(after, wanted_precision)
-        self.report.questions.append(QuestionReport(f"any {kind}", correction.method, *measured))
-        self.report.notes.append(
+        self.notes.append(
             f"A temperature of {correction.temperature:.2f} won on held-out {kind} questions. "
             f"It applies to every {kind} question that has no fit of its own."
         )
         hashes = _hashes([example for group in observed for example in group.examples])
-        return Fit(kind, correction, hashes, readout=self._evaluator.readout), without_each
+        blends = self._readout == "names"
+        basis = self._basis if blends else replace(self._basis, encoder=None, encoder_digest=None)
+        fit = Fit(kind, kind, None, (self._readout,), correction, basis, hashes)
+        measured = (measure(outcomes, self._precision) for outcomes in (before, after))
+        return Fitted(fit, fit.method_in_words, next(measured), next(measured))
+
+
+def _descriptions(question: Question) -> list[str]:
+    """Each option as a text. "Yes" is no example of a yes."""
+    is_sides = question.kind is Kind.YES_NO
+    return [option.description if is_sides else option_text(option) for option in question.options]
 
 
 def _hashes(examples: Sequence[Example]) -> frozenset[str]:

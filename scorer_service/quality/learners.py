@@ -1,25 +1,25 @@
-"""The corrections that can be learned. Each takes inputs [rows, ...] and labels [rows]."""
+"""What can be learned. Inputs are [rows, ...] and labels [rows]."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
-from sklearn.linear_model import RidgeCV
-from sklearn.preprocessing import StandardScaler
 
-from scorer_service.fits.fit import Correction, Method
+from scorer_service.fits.fit import Correction, Method, Scope, likeness
 from scorer_service.judging.readouts.base import Floats
 
 Labels = NDArray[np.int64]
-Learner = Callable[[Floats, Labels, int], Correction]
 
 LOG_TEMPERATURE_RANGE = (-5.0, 5.0)
 # A weak prior on each bias, in logits, which keeps a rare option possible.
 BIAS_PRIOR_SD = 3.0
-# Times the number of features, as that is the scale of standardised rows' dot products.
-RIDGE_PENALTIES = np.logspace(-3, 1.5, 10)
+# Of a head's weights, on features whose total variance is 1 for each source.
+HEAD_PENALTY = 0.02
+# The share of training rows that is taken to be out of scope.
+OUTLYING_SHARE = 0.05
+MOST_SCOPE_ROWS = 4096
 
 
 def learn_temperature(scores: Floats, labels: Labels, options: int) -> Correction:
@@ -43,16 +43,50 @@ def learn_bias(scores: Floats, labels: Labels, options: int) -> Correction:
     return Correction(Method.TEMPERATURE_AND_BIAS, temperature, x[1:] * temperature - centre)
 
 
-def learn_head(hidden: Floats, labels: Labels, options: int) -> Correction:
-    """Ridge regression, calibrated on its leave-one-out predictions, which cost it nothing."""
-    scaler = StandardScaler().fit(hidden)
-    penalties = RIDGE_PENALTIES * hidden.shape[1]
-    ridge = RidgeCV(penalties, scoring="neg_mean_squared_error", store_cv_results=True)
-    ridge.fit(scaler.transform(hidden), np.eye(options)[labels])
-    left_out = ridge.cv_results_[:, :, np.abs(penalties - ridge.alpha_).argmin()]
-    weights = ridge.coef_ / scaler.scale_
-    bias = ridge.intercept_ - weights @ scaler.mean_
-    return Correction(Method.HEAD, best_temperature([(left_out, labels)]), bias, weights)
+def learn_head(
+    sources: Sequence[Floats], labels: Labels, options: int, weights: Floats
+) -> Correction:
+    """Logistic regression with weighted rows. Its temperature is left to held-out rows."""
+    features = np.concatenate(sources, 1, dtype=float)
+    centre, scale = features.mean(0), np.concatenate([_scale(source) for source in sources])
+    x = (features - centre) / scale
+    # The weights lie in the span of the rows, which is smaller than the space of hidden states.
+    basis = np.linalg.qr(x.T)[0] if len(x) < x.shape[1] else np.eye(x.shape[1])
+    x = np.c_[x @ basis, np.ones(len(x))]
+    targets = np.eye(options)[labels] * weights[:, None]
+    penalties = np.r_[np.full(basis.shape[1], HEAD_PENALTY), BIAS_PRIOR_SD**-2][:, None]
+
+    def loss(flat: Floats) -> tuple[float, Floats]:
+        w = flat.reshape(-1, options)
+        log_probs = log_softmax(x @ w, axis=1)
+        gradient = x.T @ (np.exp(log_probs) * weights[:, None] - targets) + penalties * w
+        return -(targets * log_probs).sum() + (penalties * w**2).sum() / 2, gradient.ravel()
+
+    start, stop = np.zeros(x.shape[1] * options), {"ftol": 1e-6}
+    w = minimize(loss, start, jac=True, method="L-BFGS-B", options=stop).x.reshape(-1, options)
+    head = (basis @ w[:-1]).T / scale
+    return Correction(Method.HEAD, 1, w[-1] - head @ centre, head.astype(np.float32))
+
+
+def _scale(source: Floats) -> Floats:
+    """A few hidden dimensions are huge and some nearly constant, so each is only partly evened."""
+    variances = source.var(0, dtype=float)
+    evened = variances + np.median(variances) + 1e-12
+    return np.asarray(np.sqrt(evened * max((variances / evened).sum(), 1)))
+
+
+def learn_lean(scores: Floats, temperature: float) -> Correction:
+    """For options that are about equally common: on average none should score above another."""
+    return Correction(Method.LEAN, temperature, -scores.mean(0))
+
+
+def learn_scope(vectors: Floats, descriptions: Floats) -> Scope:
+    """Texts like an option's own description are in scope too, even if it has no label."""
+    rows = np.random.default_rng(0).permutation(vectors)[:MOST_SCOPE_ROWS]
+    kept = np.concatenate([rows, descriptions]).astype(np.float32)
+    cosines = rows @ kept.T
+    np.fill_diagonal(cosines, -1)
+    return Scope(kept, float(np.quantile(likeness(cosines), OUTLYING_SHARE)))
 
 
 def best_temperature(groups: Sequence[tuple[Floats, Labels]]) -> float:

@@ -19,6 +19,7 @@ CALIBRATION_BINS = 10
 MIN_COVERED_ROWS = 10
 SMALLEST_PROBABILITY = 1e-12
 LISTED_CONFUSIONS = 5
+SHOWN_CHARS = 200
 
 
 class Outcome(NamedTuple):
@@ -56,8 +57,24 @@ class Confusion(BaseModel):
     rows: int
 
 
+class OptionFigures(BaseModel):
+    option: str
+    rows: int  # With this label.
+    precision: float | None  # None if it was never answered.
+    recall: float | None
+
+
+class WrongRow(BaseModel):
+    line: int
+    expected: str
+    answered: str
+    confidence: float
+    text: str  # Its beginning.
+
+
 class Metrics(BaseModel):
     type: Kind
+    instructions: str  # Of the first row, where they differ.
     rows: int
     accuracy: float
     accuracy_interval: tuple[float, float]
@@ -69,6 +86,8 @@ class Metrics(BaseModel):
     score_mae: float | None
     label_mass: float
     confusions: list[Confusion]
+    options: list[OptionFigures]
+    wrong_rows: list[WrongRow]  # The surest first.
     wanted_precision: float
     routing: Routing | None
     reliability: list[Bin]
@@ -88,6 +107,7 @@ def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
     option_counts = {len(example.question.options) for example, _ in outcomes}
     return Metrics(
         type=kind,
+        instructions=outcomes[0].example.question.instructions,
         rows=rows,
         accuracy=right / rows,
         accuracy_interval=interval,
@@ -110,6 +130,8 @@ def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
             Confusion(expected=expected, answered=answered, rows=count)
             for (expected, answered), count in wrong[:LISTED_CONFUSIONS]
         ],
+        options=_by_option(outcomes, pairs),
+        wrong_rows=_wrong_rows(outcomes),
         wanted_precision=wanted_precision,
         # A guesser can reach any precision, on a common label or on a lucky run of rows.
         routing=_routing(cuts, wanted_precision, option_counts) if better else None,
@@ -121,6 +143,34 @@ def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
 def _names(outcome: Outcome) -> tuple[str, str]:
     names = option_names(outcome.example.question)
     return names[outcome.example.label], names[outcome.answer.best]
+
+
+def _by_option(outcomes: Sequence[Outcome], pairs: Counter[tuple[str, str]]) -> list[OptionFigures]:
+    expected, answered = (Counter(names) for names in zip(*pairs.elements(), strict=True))
+    listed = dict.fromkeys([*option_names(outcomes[0].example.question), *expected, *answered])
+    return [
+        OptionFigures(
+            option=name,
+            rows=expected[name],
+            precision=pairs[name, name] / answered[name] if answered[name] else None,
+            recall=pairs[name, name] / expected[name] if expected[name] else None,
+        )
+        for name in listed
+    ]
+
+
+def _wrong_rows(outcomes: Sequence[Outcome]) -> list[WrongRow]:
+    return [
+        WrongRow(
+            line=outcome.example.line,
+            expected=(names := _names(outcome))[0],
+            answered=names[1],
+            confidence=outcome.answer.confidence,
+            text=outcome.example.state[:SHOWN_CHARS],
+        )
+        for outcome in sorted(outcomes, key=lambda outcome: -outcome.answer.confidence)
+        if not outcome.correct
+    ]
 
 
 def _interval(right: int, rows: int) -> tuple[float, float]:

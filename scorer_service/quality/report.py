@@ -6,16 +6,58 @@ import jinja2
 from pydantic import BaseModel
 
 from scorer_service.judging.questions import Kind
+from scorer_service.quality.comparison import Comparison
 from scorer_service.quality.metrics import MIN_COVERED_ROWS, Metrics, Routing
 
 HTML_MARK = '<meta name="generator" content="scorer eval">'
 
 
+MEANINGS = {
+    "accuracy": "The share of rows whose likeliest option is the label.",
+    "majority-class rate": "The accuracy of always giving the commonest label.",
+    "NLL and Brier": "How far the probabilities are from the labels. Lower is better.",
+    "calibration error": "The gap between how sure the answers are and how often they are right.",
+    "score MAE": "The mean distance of a score from its label, in levels.",
+    "label mass": "How much of the model's probability fell on the options at all.",
+    "precision": "Of the rows that were answered with an option, the share that has that label.",
+    "recall": "Of the rows that have a label, the share that was answered with it.",
+}
+
+
+class Rival(BaseModel):
+    """What the answers were compared with."""
+
+    name: str
+    questions: dict[str, Metrics]
+    comparisons: dict[str, Comparison]
+
+
 class Report(BaseModel):
     model: str
+    data: str = ""
+    classifiers: list[str] = []  # Those that answered, as NAME@VERSION.
     questions: dict[str, Metrics]
+    against: Rival | None = None
     left_out_as_training_rows: int
     notes: list[str]
+
+
+def option_rows(metrics: Metrics) -> list[list[str]]:
+    def share(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}"
+
+    return [[o.option, str(o.rows), share(o.precision), share(o.recall)] for o in metrics.options]
+
+
+def verdict(comparison: Comparison, rival: str) -> str:
+    ours, theirs = comparison.only_first_right, comparison.only_second_right
+    outcome = f"{rival} is {'worse' if ours > theirs else 'better'}"
+    return (
+        f"On the same {comparison.rows} rows, {rival} has {theirs} right that were wrong, and "
+        f"{ours} wrong that were right. "
+        + (outcome if comparison.p_value < 0.05 else "That difference could be chance")
+        + f" (paired test, p = {comparison.p_value:.3f})."
+    )
 
 
 def figures(metrics: Metrics) -> dict[str, str]:
@@ -71,6 +113,5 @@ def _condition(kind: Kind, routing: Routing) -> str:
 def to_html(report: Report) -> str:
     source = files(__package__).joinpath("report.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
-    return template.render(
-        report=report, mark=HTML_MARK, figures=figures, findings=findings
-    ).lstrip()
+    helpers = {f.__name__: f for f in (figures, findings, option_rows, verdict)}
+    return template.render(report=report, mark=HTML_MARK, meanings=MEANINGS, **helpers).lstrip()

@@ -1,7 +1,8 @@
 """Chooses a correction by cross-validation, and gives its answers for rows it never saw."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,52 +16,94 @@ from scorer_service.quality import learners
 from scorer_service.quality.learners import Labels
 
 FOLDS = 5
-LEARNERS: dict[Method, learners.Learner] = {
-    Method.TEMPERATURE: learners.learn_temperature,
-    Method.TEMPERATURE_AND_BIAS: learners.learn_bias,
-    Method.HEAD: learners.learn_head,
-}
 MIN_QUESTIONS_FOR_A_TYPE = 5
+SCORES = "scores"
+
+
+class Candidate(NamedTuple):
+    method: Method | None  # None leaves the answers as they are.
+    inputs: tuple[str, ...]
+    cost: int  # A rank.
+
+
+CANDIDATES = [
+    Candidate(Method.HEAD, ("encoder",), 0),
+    # All of a request's heads on the state alone share one pass.
+    Candidate(Method.HEAD, ("state_taps",), 1),
+    Candidate(Method.HEAD, ("state_taps", "encoder"), 1),
+    Candidate(Method.HEAD, ("question_taps",), 2),
+    Candidate(Method.HEAD, ("question_taps", "encoder"), 2),
+    Candidate(None, (SCORES,), 3),
+    Candidate(Method.TEMPERATURE, (SCORES,), 3),
+    Candidate(Method.TEMPERATURE_AND_BIAS, (SCORES,), 3),
+]
 
 
 class Rows(NamedTuple):
-    """What the model gave for the examples of one question."""
+    """What the models gave for the examples of one question."""
 
     labels: Labels
-    scores: Floats  # [rows, options], from the server's readout
-    hidden: Floats  # [rows, hidden], from the question-first prompt
+    inputs: Mapping[str, Floats]  # Each is [rows, size]. SCORES is from the server's readout.
     temperature: float  # That of the unfitted answer.
+    described: "Rows | None" = None  # The options' own descriptions, as more rows for a head.
+
+    @property
+    def scores(self) -> Floats:
+        return self.inputs[SCORES]
 
     def take(self, index: Labels) -> "Rows":
-        return Rows(self.labels[index], self.scores[index], self.hidden[index], self.temperature)
+        inputs = {name: values[index] for name, values in self.inputs.items()}
+        return self._replace(labels=self.labels[index], inputs=inputs)
 
-    def inputs(self, method: Method) -> Floats:
-        return self.hidden if method is Method.HEAD else self.scores
-
-    def log_probs(self, correction: Correction | None) -> Floats:
-        scores = correction.scores(self.inputs(correction.method)) if correction else self.scores
+    def log_probs(self, correction: Correction | None, inputs: Sequence[str] = (SCORES,)) -> Floats:
+        values = np.concatenate([self.inputs[name] for name in inputs], 1)
+        scores = correction.scores(values) if correction else values
         return np.asarray(log_softmax(scores / (correction or self).temperature, axis=1))
 
+    def losses(self, log_probs: Floats) -> Floats:
+        return np.asarray(-log_probs[np.arange(len(self.labels)), self.labels])
+
     def loss(self, correction: Correction | None) -> float:
-        return self.loss_of(self.log_probs(correction))
-
-    def loss_of(self, log_probs: Floats) -> float:
-        return -float(log_probs[np.arange(len(self.labels)), self.labels].sum())
+        return float(self.losses(self.log_probs(correction)).sum())
 
 
-def choose(rows: Rows, methods: Sequence[Method]) -> Correction | None:
-    """The method with the lowest held-out NLL, learned on all rows; None if none beats no fit."""
-    losses = {method: rows.loss_of(held_out(rows, method)) for method in methods}
-    best = min(losses, key=losses.__getitem__)
-    return _learn(best, rows) if losses[best] < rows.loss(None) else None
+class Choice(NamedTuple):
+    candidate: Candidate
+    correction: Correction | None  # Learned on all rows.
+    held_out: Floats  # Each row's log-probabilities, from the same method learned without it.
 
 
-def held_out(rows: Rows, method: Method) -> Floats:
-    """Each row's log-probabilities, from that method learned without the row."""
-    log_probs = np.empty_like(rows.scores)
-    for train, test in _folds(rows.labels):
-        log_probs[test] = rows.take(test).log_probs(_learn(method, rows.take(train)))
-    return log_probs
+def choose(rows: Rows, candidates: Sequence[Candidate]) -> Choice:
+    """The lowest held-out NLL, or a cheaper candidate within one paired standard error of it."""
+    tried = {candidate: held_out(rows, candidate) for candidate in candidates}
+    losses = {candidate: rows.losses(log_probs) for candidate, (log_probs, _) in tried.items()}
+    best = min(losses.values(), key=np.mean)
+    close = [
+        candidate
+        for candidate, own in losses.items()
+        if np.mean(own - best) <= np.std(own - best, ddof=1) / np.sqrt(len(own))
+    ]
+    chosen = min(close, key=lambda candidate: (candidate.cost, losses[candidate].mean()))
+    log_probs, temperature = tried[chosen]
+    if correction := _learn(chosen, rows):
+        correction = replace(correction, temperature=correction.temperature * temperature)
+    return Choice(chosen, correction, log_probs)
+
+
+def held_out(rows: Rows, candidate: Candidate) -> tuple[Floats, float]:
+    """Each row's log-probabilities, and the further temperature that a head on all rows needs."""
+    log_probs, folds = np.empty(rows.scores.shape), list(_folds(rows.labels))
+    for train, test in folds:
+        correction = _learn(candidate, rows.take(train))
+        log_probs[test] = rows.take(test).log_probs(correction, candidate.inputs)
+    if candidate.method is not Method.HEAD:
+        return log_probs, 1
+    # A head can memorise its own rows, so only those that it never saw say how sure it may be.
+    calibrated = np.empty_like(log_probs)
+    for train, test in folds:
+        temperature = learners.best_temperature([(log_probs[train], rows.labels[train])])
+        calibrated[test] = log_softmax(log_probs[test] / temperature, axis=1)
+    return calibrated, learners.best_temperature([(log_probs, rows.labels)])
 
 
 def choose_for_type(questions: Sequence[Rows]) -> Correction | None:
@@ -94,8 +137,21 @@ def _type_temperature(questions: Sequence[Rows]) -> Correction:
     return Correction(Method.TYPE_TEMPERATURE, learners.best_temperature(groups))
 
 
-def _learn(method: Method, rows: Rows) -> Correction:
-    return LEARNERS[method](rows.inputs(method), rows.labels, rows.scores.shape[1])
+def _learn(candidate: Candidate, rows: Rows) -> Correction | None:
+    options = rows.scores.shape[1]
+    if candidate.method is Method.TEMPERATURE:
+        return learners.learn_temperature(rows.scores, rows.labels, options)
+    if candidate.method is Method.TEMPERATURE_AND_BIAS:
+        return learners.learn_bias(rows.scores, rows.labels, options)
+    if candidate.method is None:
+        return None
+    parts = [rows, *filter(None, [rows.described])]
+    labels = np.concatenate([part.labels for part in parts])
+    sources = [np.concatenate([part.inputs[name] for part in parts]) for name in candidate.inputs]
+    # An option with no label has only its description, which counts as much as the others' rows.
+    labelled = np.isin(labels, rows.labels)
+    weights = np.where(labelled, 1, len(rows.labels) / len(set(rows.labels)))
+    return learners.learn_head(sources, labels, options, weights)
 
 
 def _folds(labels: Labels) -> Iterator[tuple[Labels, Labels]]:

@@ -30,6 +30,7 @@ def read_request(message: pb.EvaluateRequest) -> Request:
         message.max_request_tokens or None,
         message.return_prompt_token_ids,
         _readout(message),
+        tuple(question.id for question in message.questions),
     )
 
 
@@ -48,9 +49,13 @@ def _readout(message: pb.EvaluateRequest) -> str | None:
     return allowed[message.readout]
 
 
-def read_question(message: pb.Question, field: str) -> Question:
+def read_question(message: pb.Question, field: str) -> Question | str:
     instructions = _text(message.instructions, f"{field}.instructions")
     match message.WhichOneof("kind"):
+        case "classifier":
+            if instructions:
+                raise _invalid(f"{field}.instructions", "a classifier has its own; leave them out")
+            return message.classifier
         case "choice":
             options = _options(message.choice, f"{field}.choice.options")
             return Question(Kind.CHOICE, instructions, options)
@@ -63,7 +68,7 @@ def read_question(message: pb.Question, field: str) -> Question:
             if not (instructions + yes + no).strip():
                 raise _invalid(field, "asks nothing: give instructions, or describe yes or no")
             return Question(Kind.YES_NO, instructions, (Option(YES, yes), Option(NO, no)))
-    raise _invalid(field, "needs one of choice, yes_no and score")
+    raise _invalid(field, "needs one of choice, yes_no, score and classifier")
 
 
 def _options(choice: pb.Choice, field: str) -> tuple[Option, ...]:

@@ -1,12 +1,14 @@
 """Writes answers and the model's description as protobuf messages."""
 
+import functools
 from collections.abc import Sequence
 
 from scorer_service.fits.fit import Fit
 from scorer_service.intake import limits
 from scorer_service.judging.answers import Answer
+from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
-from scorer_service.service.evaluator import Plan
+from scorer_service.service.plan import Plan, QuestionPlan
 from scorer_service.service.served_model import ServedModel
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -26,15 +28,39 @@ def evaluate_response(
             readout=f"READOUT_{item.reading.readout.upper()}",
             fit_method=_method(item.fit) if item.fit else None,
             used_encoder=bool(item.reading.encoded),
+            near_miss=str(item.near_miss or ""),
             seen_in_fit=item.seen_in_fit,
         )
-        _write_answer(message, question, answer)
-        if request.return_prompt_token_ids:
+        _write_answer(message, as_asked(question, item), answer)
+        if fit := item.classifier:
+            verdict = message.verdict
+            verdict.classifier, verdict.version = fit.name, fit.version
+            verdict.needs_review, verdict.out_of_scope = answer.needs_review, answer.out_of_scope
+        if request.return_prompt_token_ids and item.reading.views:
             prompt, places = item.reading.views[0]
             message.prompt_token_ids.extend(prompt.token_ids)
-            labels = (prompt.labels[places[place]] for place in item.places)
+            labels = (prompt.labels[places[place]] for place in item.places if places)
             message.label_token_ids.extend(pb.TokenIds(ids=label) for label in labels)
     return response
+
+
+def as_asked(message: pb.Question, item: QuestionPlan) -> pb.Question:
+    """With a classifier's name replaced by its question."""
+    return _question(message.id, item.question) if message.HasField("classifier") else message
+
+
+@functools.lru_cache(256)
+def _question(id_: str, question: Question) -> pb.Question:
+    message = pb.Question(id=id_, instructions=pb.Content(text=question.instructions))
+    texts = [pb.Content(text=option.description) for option in question.options]
+    if question.kind is Kind.CHOICE:
+        for option, text in zip(question.options, texts, strict=True):
+            message.choice.options.add(name=option.name, description=text if text.text else None)
+    elif question.kind is Kind.SCORE:
+        message.score.levels.extend(texts)
+    else:
+        message.yes_no.CopyFrom(pb.YesNo(yes=texts[0], no=texts[1]))
+    return message
 
 
 def _write_answer(message: pb.Answer, question: pb.Question, answer: Answer) -> None:
@@ -67,7 +93,7 @@ def _method(fit: Fit) -> str:
     return f"FIT_METHOD_{fit.correction.method.name}"
 
 
-def models_response(model: ServedModel) -> pb.ModelsResponse:
+def models_response(model: ServedModel, with_questions: bool) -> pb.ModelsResponse:
     return pb.ModelsResponse(
         models=[
             pb.Model(
@@ -78,7 +104,15 @@ def models_response(model: ServedModel) -> pb.ModelsResponse:
                 prompt_format_version=PROMPT_FORMAT_VERSION,
                 readout=f"READOUT_{model.evaluator.unfitted_readout.upper()}",
                 fits=[
-                    pb.Fit(name=fit.name, method=_method(fit), training_rows=len(fit.row_hashes))
+                    pb.Fit(
+                        name=fit.name,
+                        method=_method(fit),
+                        training_rows=len(fit.row_hashes),
+                        version=fit.version,
+                        question=_question(fit.name, fit.question)
+                        if with_questions and fit.question
+                        else None,
+                    )
                     for fit in model.evaluator.fits
                 ],
                 fingerprint=model.fingerprint,

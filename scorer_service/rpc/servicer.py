@@ -1,15 +1,16 @@
 """The calls of ScorerService."""
 
+import copy
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Request
 from scorer_service.rpc.requests import read_request
-from scorer_service.rpc.responses import evaluate_response, models_response
+from scorer_service.rpc.responses import as_asked, evaluate_response, models_response
 from scorer_service.service.call import Call
-from scorer_service.service.evaluator import Plan
 from scorer_service.service.pipeline import Pipeline
+from scorer_service.service.plan import Plan
 from scorer_service.v1 import scorer_pb2 as pb
 
 # Reads the request message, so that one with a wrong key need never be read.
@@ -25,10 +26,15 @@ class MessageSubmission:
         return read_request(self._message)
 
     def respond(self, model_id: str, plan: Plan, answers: Sequence[Answer]) -> pb.EvaluateResponse:
+        self._planned = plan.questions
         return evaluate_response(self._message, model_id, plan, answers)
 
     def serialised(self, response: pb.EvaluateResponse) -> tuple[bytes, bytes]:
-        return self._message.SerializeToString(), response.SerializeToString()
+        """A classifier's question is written out, so that an export can be labelled and fitted."""
+        request = copy.deepcopy(self._message)
+        request.ClearField("questions")
+        request.questions.extend(map(as_asked, self._message.questions, self._planned))
+        return request.SerializeToString(), response.SerializeToString()
 
 
 class Servicer:
@@ -43,8 +49,7 @@ class Servicer:
 
     async def models(self, receive: Receive, call: Call) -> pb.ModelsResponse:
         key, model = await self._pipeline.authenticate(call), self._pipeline.model
-        await receive()
-        response = models_response(model)
+        response = models_response(model, (await receive()).with_questions)
         if not key.allows(model.id, *model.aliases):
             response.ClearField("models")
         return response

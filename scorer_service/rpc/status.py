@@ -18,6 +18,7 @@ CODES: dict[str, grpc.StatusCode] = {
     Reason.TOO_MANY_TOKENS: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.REQUEST_TOO_LARGE: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.UNKNOWN_MODEL: grpc.StatusCode.NOT_FOUND,
+    Reason.UNKNOWN_CLASSIFIER: grpc.StatusCode.NOT_FOUND,
     Reason.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
     Reason.PERMISSION_DENIED: grpc.StatusCode.PERMISSION_DENIED,
     Reason.INSUFFICIENT_CREDIT: grpc.StatusCode.FAILED_PRECONDITION,

@@ -10,12 +10,13 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from scorer_service.rpc.classifier_metrics import ClassifierMetrics
 from scorer_service.service.call import Call
-from scorer_service.service.pipeline import LOW_LABEL_MASS
 
 logger = logging.getLogger(__name__)
 request_log = logging.getLogger("scorer_requests")
 
+LOW_LABEL_MASS = 0.5
 WARN_EVERY_S = 60
 SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 140)
 SIZES = tuple(2**power for power in range(15))
@@ -40,6 +41,7 @@ class Telemetry:
         self._answers = counter("answers", "Questions answered.")
         self._low_mass = counter("low_label_mass", f"Answers with mass under {LOW_LABEL_MASS}.")
         self._rejected_stamps = counter("rejected_stamps", "Calls stamped with another secret.")
+        self._classifiers = ClassifierMetrics(registry)
         self._warned_at = -math.inf
 
     def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
@@ -64,7 +66,10 @@ class Telemetry:
             self._compute.observe(trace.compute_s)
             self._requested.inc(call.input_tokens)
             self._answers.inc(call.questions)
-            self._low_mass.inc(call.low_mass_answers)
+            for item, answer in call.answers:
+                if item.reading.from_labels and answer.label_mass < LOW_LABEL_MASS:
+                    self._low_mass.inc()
+                self._classifiers.report(item, answer, trace.request_id)
         line = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
             "request_id": trace.request_id,

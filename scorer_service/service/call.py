@@ -1,8 +1,11 @@
 """One request's passage: who sent it, and what is learned about it on the way."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scorer_service.engine.contract import Trace
+from scorer_service.judging.answers import Answer
+from scorer_service.service.plan import QuestionPlan
 
 
 @dataclass
@@ -15,4 +18,4 @@ class Call:
     key_name: str = ""
     questions: int = 0
     input_tokens: int = 0
-    low_mass_answers: int = 0
+    answers: Sequence[tuple[QuestionPlan, Answer]] = ()

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
-from scorer_service.engine.contract import Engine, Prompt, PromptResult, Trace, label_branches
+from scorer_service.engine.contract import Engine, Prompt, PromptResult, Trace
 from scorer_service.errors import Reason, ScorerError
-from scorer_service.fits.fit import Fit, Fits, row_hash, state_digest
+from scorer_service.fits.fit import Fit, row_hash, state_digest
+from scorer_service.fits.lookup import Fits
 from scorer_service.judging.answers import Answer, softmax
 from scorer_service.judging.budget import Budget, TokenLimits
-from scorer_service.judging.ordering import canonical, places_in
+from scorer_service.judging.ordering import places_in
 from scorer_service.judging.questions import Kind, Question, Request
-from scorer_service.judging.readouts.base import Reading, Results, State
+from scorer_service.judging.readouts.base import Results, State
 from scorer_service.judging.readouts.catalogue import Readouts
 from scorer_service.judging.wording import question_part
+from scorer_service.service.plan import Plan, QuestionPlan, plan_of
 
 
 @dataclass(frozen=True)
@@ -26,33 +27,14 @@ class Temperatures:
         return self.by_kind.get(kind, self.server)
 
 
-class QuestionPlan(NamedTuple):
-    question: Question
-    reading: Reading
-    places: list[int]  # For each option as it was sent, its place in the reading.
-    fit: Fit | None
-    seen_in_fit: bool
-
-
-class Plan(NamedTuple):
-    questions: list[QuestionPlan]
-    prompts: list[Prompt]
-    encoded: list[Prompt]
-    temperature: float
-    input_tokens: int
-    distinct_tokens: int  # What the engine must compute for a state that is new to it.
-    # And, once for all requests that ask it, each question that comes first: by a hash, its tokens.
-    question_tokens: dict[int, int]
-
-
-@dataclass(frozen=True)
+@dataclass
 class Evaluator:
     readouts: Readouts
     engine: Engine
     limits: TokenLimits
     readout: str = "plain"  # Of a question with no fit.
     temperatures: Temperatures = field(default_factory=Temperatures)
-    fits: Fits = field(default_factory=Fits)
+    fits: Fits = field(default_factory=Fits)  # Replaced as its folder changes.
 
     @property
     def unfitted_readout(self) -> str:
@@ -61,27 +43,36 @@ class Evaluator:
 
     def plan(self, request: Request) -> Plan:
         """Tokenises, so call it off the event loop."""
-        budget, state, plain = (
-            Budget(self.limits, request),
-            State(request.state),
-            self.readouts.plain,
-        )
-        budget.check_distinct(sum(map(plain.fewest_tokens, request.questions)))
+        budget, state, fits = Budget(self.limits, request), State(request.state), self.fits
+        plain = self.readouts.plain
+        written = [question for question in request.questions if isinstance(question, Question)]
+        budget.check_distinct(sum(map(plain.fewest_tokens, written)))
         if plain.tokenizer.far_exceeds(state.text, self.limits.sequence):
             raise budget.too_long("state")
 
         questions = []
         for index, question in enumerate(request.questions):
-            if plain.tokenizer.far_exceeds(question_part(question), self.limits.sequence):
+            if isinstance(question, str):
+                item = self._plan_classifier(
+                    question, state, fits, f"questions[{index}].classifier"
+                )
+            elif plain.tokenizer.far_exceeds(question_part(question), self.limits.sequence):
                 raise budget.too_long(f"questions[{index}]")
-            item = self._plan_question(question, state, request.readout)
+            elif request.readout:
+                item = self._plan_unfitted(question, state, request.readout)
+            else:
+                item = self._plan_question(question, state, fits)
+                if not item.classifier and request.ids:
+                    item = item._replace(
+                        near_miss=fits.nearly_matching(question, request.ids[index])
+                    )
             for prompt, _ in item.reading.views:
                 budget.check_length(index, prompt, lambda: len(state.once(plain.through_state)))
-            budget.add(item.reading.views[0].prompt)
+            if item.reading.views:
+                budget.add(item.reading.views[0].prompt)
             questions.append(item)
         budget.check_total()
-
-        return _plan_of(questions, request.temperature)
+        return plan_of(questions, request.temperature)
 
     def identity(self) -> list[object]:
         """All that decides an answer, apart from the engine."""
@@ -89,7 +80,7 @@ class Evaluator:
             self.readouts.identity(),
             [self.readout, [float(self.temperatures.for_kind(kind)) for kind in Kind]],
             sorted(self.fits.by_kind.keys() - self.temperatures.by_kind.keys()),
-            sorted(str(fit.identity()) for fit in self.fits),
+            sorted(fit.digest for fit in self.fits),
         ]
 
     async def run(self, plan: Plan, namespace: str, trace: Trace | None = None) -> Results:
@@ -116,54 +107,43 @@ class Evaluator:
         results = await self.run(plan, namespace, trace)
         return [self._answer(item, results, plan.temperature) for item in plan.questions]
 
-    def _plan_question(self, question: Question, state: State, asked: str | None) -> QuestionPlan:
-        fit = None if asked else self._fit_for(question)
-        readout = self.readouts[fit.readout if fit else asked or self.unfitted_readout]
-        # A fit holds only for the order that it was fitted in.
-        shown = (fit and fit.question) or readout.arrange(question)
-        seen = fit is not None and row_hash(state.once(state_digest), question) in fit.row_hashes
-        reading = readout.read(shown, state)
-        return QuestionPlan(question, reading, places_in(shown, question), fit, seen)
+    def _plan_classifier(self, name: str, state: State, fits: Fits, field: str) -> QuestionPlan:
+        if not (fit := fits.named(name)) or not fit.question:
+            served = ", ".join(map(str, fits.live.values()))[:300] or "none"
+            problem = f"no classifier {name[:60]!r} is served here; the live ones are: {served}"
+            raise ScorerError(Reason.UNKNOWN_CLASSIFIER, problem, field)
+        return self._plan_fitted(fit.question, state, fit)
 
-    def _fit_for(self, question: Question) -> Fit | None:
+    def _plan_question(self, question: Question, state: State, fits: Fits) -> QuestionPlan:
         """The most specific temperature wins, and one set for a type beats one fitted for it."""
-        if self.fits.by_question and (fit := self.fits.by_question.get(canonical(question))):
-            return fit
-        if question.kind in self.temperatures.by_kind:
-            return None
-        return self.fits.by_kind.get(question.kind)
+        is_set = question.kind in self.temperatures.by_kind
+        if fit := fits.matching(question) or (None if is_set else fits.by_kind.get(question.kind)):
+            return self._plan_fitted(question, state, fit)
+        return self._plan_unfitted(question, state, self.unfitted_readout)
+
+    def _plan_unfitted(self, question: Question, state: State, name: str) -> QuestionPlan:
+        shown = self.readouts[name].arrange(question)
+        reading = self.readouts[name].read(shown, state)
+        return QuestionPlan(question, reading, places_in(shown, question))
+
+    def _plan_fitted(self, question: Question, state: State, fit: Fit) -> QuestionPlan:
+        # A fit holds only for the words and the order that it was made with.
+        shown = fit.question or self.readouts[fit.inputs[0]].arrange(question)
+        seen = row_hash(state.once(state_digest), shown) in fit.row_hashes
+        scope = self.readouts["encoder"].read(shown, state) if fit.scope else None
+        reading = fit.read(self.readouts, shown, state)
+        return QuestionPlan(question, reading, places_in(shown, question), fit, seen, scope)
 
     def _answer(self, item: QuestionPlan, results: Results, temperature: float) -> Answer:
-        scores = item.reading.values(results).astype(float)
+        scores = item.reading.values(results)
         own_temperature = self.temperatures.for_kind(item.question.kind)
         if item.fit:
             correction = item.fit.correction
             scores, own_temperature = correction.scores(scores), correction.temperature
         probabilities = softmax(scores[item.places].tolist(), own_temperature, temperature)
-        return Answer(probabilities, item.reading.label_mass(results))
-
-
-def _plan_of(questions: list[QuestionPlan], temperature: float) -> Plan:
-    readings = [item.reading for item in questions]
-    prompts = list({id(v.prompt): v.prompt for r in readings for v in r.views}.values())
-    encoded = list({id(prompt): prompt for r in readings for prompt in r.encoded}.values())
-    usage = sum(
-        r.views[0].prompt.length + _label_tokens(r.views[0].prompt)
-        if r.views
-        else sum(prompt.length for prompt in r.encoded)
-        for r in readings
-    )
-    states, asked = {}, {}
-    for reading in readings:
-        for prompt, _ in reading.views:
-            if reading.question_first:
-                asked[hash(prompt.shared)] = len(prompt.shared) - prompt.public
-            else:
-                states[id(prompt.shared)] = len(prompt.shared) - prompt.public
-    # Beside the model's, the encoder's work is too little to count.
-    own = sum(len(prompt.own) + _label_tokens(prompt) for prompt in prompts or encoded)
-    return Plan(questions, prompts, encoded, temperature, usage, own + sum(states.values()), asked)
-
-
-def _label_tokens(prompt: Prompt) -> int:
-    return len(label_branches(prompt.labels)) - 1
+        answer = Answer(probabilities, item.reading.label_mass(results))
+        if not (fit := item.classifier):
+            return answer
+        outside = bool(fit.scope and item.scope and not fit.scope.holds(item.scope.values(results)))
+        unsure = fit.threshold is None or answer.confidence < fit.threshold
+        return replace(answer, needs_review=unsure or outside, out_of_scope=outside)

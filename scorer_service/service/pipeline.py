@@ -18,7 +18,7 @@ from scorer_service.intake.turns import Turns
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Request
 from scorer_service.service.call import Call
-from scorer_service.service.evaluator import Plan
+from scorer_service.service.plan import Plan
 from scorer_service.service.readiness import Readiness
 from scorer_service.service.served_model import ServedModel
 from scorer_service.settings import Settings
@@ -29,7 +29,6 @@ Response = TypeVar("Response")
 REQUEST_OVERHEAD_BYTES = 4096
 # With no answer for this long, a caller who gives up may have met an engine that hangs.
 SILENCE_S = 10
-LOW_LABEL_MASS = 0.5
 
 
 class Submission(Protocol[Response]):
@@ -126,8 +125,5 @@ class Pipeline:
                 self.readiness.doubt_engine()
             raise
         self._answered_at = time.monotonic()
-        call.low_mass_answers = sum(
-            item.reading.from_labels and answer.label_mass < LOW_LABEL_MASS
-            for item, answer in zip(plan.questions, answers, strict=True)
-        )
+        call.answers = list(zip(plan.questions, answers, strict=True))
         return answers

@@ -1,24 +1,29 @@
 """The loaded model as the server presents it."""
 
+import asyncio
 import contextlib
 import datetime
-import functools
 import hashlib
 import json
 import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from scorer_service.engine.contract import Trace
 from scorer_service.errors import ScorerError, SetupError
-from scorer_service.fits.files import load_fits
-from scorer_service.fits.fit import Basis, Fits
+from scorer_service.fits.fit import Basis, Fit
+from scorer_service.fits.folder import Folder
+from scorer_service.fits.lookup import Fits
+from scorer_service.fits.registry import Registry
 from scorer_service.judging.budget import TokenLimits
 from scorer_service.judging.questions import Kind, Option, Question, Request
 from scorer_service.service.evaluator import Evaluator, Temperatures
 from scorer_service.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+FITS_CHECKED_EVERY_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,10 @@ class ServedModel:
     # Of all that decides the engine's results: the weights, any adapter and the precision.
     engine_digest: str
     queue_tokens: int  # How much work may wait, unless a setting says.
+    registry: Registry | None = None
     loaded_on: datetime.date = field(default_factory=datetime.date.today)
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
         """Equal for two servers only if they give the same answers."""
         identity = [self.engine_digest, self.evaluator.identity()]
@@ -48,7 +54,17 @@ class ServedModel:
             except ScorerError as error:
                 raise SetupError(f"{self.id} failed its first forward pass: {error}") from error
             logger.info("ready: %s", self.description)
-            yield
+            following = asyncio.create_task(self._follow_fits())
+            try:
+                yield
+            finally:
+                following.cancel()
+
+    async def _follow_fits(self) -> None:
+        while self.registry:
+            await asyncio.to_thread(self.registry.refresh)
+            self.evaluator.fits = self.registry.fits
+            await asyncio.sleep(FITS_CHECKED_EVERY_S)
 
     async def probe(self) -> None:
         """A real forward pass. Raises ScorerError if it fails."""
@@ -60,15 +76,12 @@ class ServedModel:
 def load_model(settings: Settings) -> ServedModel:
     from scorer_service.models.loading import load  # It imports torch, which takes seconds.
 
-    loaded = load(settings)
-    source = loaded.source
-    fits = load_fits(settings.fits, loaded.basis) if settings.fits else Fits()
-    for fit in fits:
-        if fit.readout not in loaded.readouts:
-            raise SetupError(
-                f"the fit for {fit.name!r} is a head, which needs hidden states that this engine "
-                "does not return. Use a local engine, or fit into a new folder with this one"
-            )
+    stored = Folder(settings.fits).live_fits() if settings.fits else []
+    loaded = load(settings, encoder_for_fits=any(fit.basis.encoder for fit in stored))
+    source, basis, readouts = loaded.source, loaded.basis, loaded.readouts
+    check = partial(Fit.why_unsuitable, basis=basis, readouts=readouts)
+    registry = Registry(settings.fits, check) if settings.fits else None
+    fits = registry.fits if registry else Fits()
     limits = TokenLimits(loaded.readouts.traits.context_tokens, settings.max_request_tokens)
     aliases = dict.fromkeys([source.name, *settings.model_aliases])
     return ServedModel(
@@ -81,6 +94,7 @@ def load_model(settings: Settings) -> ServedModel:
         loaded.basis,
         loaded.engine_digest,
         loaded.queue_tokens,
+        registry,
     )
 
 

@@ -14,6 +14,7 @@ class Readout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     READOUT_HEAD: _ClassVar[Readout]
     READOUT_NAMES: _ClassVar[Readout]
     READOUT_AUTO: _ClassVar[Readout]
+    READOUT_ENCODER: _ClassVar[Readout]
 
 class FitMethod(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -22,17 +23,20 @@ class FitMethod(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FIT_METHOD_TEMPERATURE_AND_BIAS: _ClassVar[FitMethod]
     FIT_METHOD_HEAD: _ClassVar[FitMethod]
     FIT_METHOD_TYPE_TEMPERATURE: _ClassVar[FitMethod]
+    FIT_METHOD_LEAN: _ClassVar[FitMethod]
 READOUT_UNSPECIFIED: Readout
 READOUT_PLAIN: Readout
 READOUT_BALANCED: Readout
 READOUT_HEAD: Readout
 READOUT_NAMES: Readout
 READOUT_AUTO: Readout
+READOUT_ENCODER: Readout
 FIT_METHOD_UNSPECIFIED: FitMethod
 FIT_METHOD_TEMPERATURE: FitMethod
 FIT_METHOD_TEMPERATURE_AND_BIAS: FitMethod
 FIT_METHOD_HEAD: FitMethod
 FIT_METHOD_TYPE_TEMPERATURE: FitMethod
+FIT_METHOD_LEAN: FitMethod
 
 class Content(_message.Message):
     __slots__ = ("text", "json")
@@ -63,18 +67,20 @@ class EvaluateRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., state: _Optional[_Union[Content, _Mapping]] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., temperature: _Optional[float] = ..., return_prompt_token_ids: bool = ..., prompt_format_version: _Optional[int] = ..., readout: _Optional[_Union[Readout, str]] = ..., max_request_tokens: _Optional[int] = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("id", "instructions", "choice", "yes_no", "score")
+    __slots__ = ("id", "instructions", "choice", "yes_no", "score", "classifier")
     ID_FIELD_NUMBER: _ClassVar[int]
     INSTRUCTIONS_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     YES_NO_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
+    CLASSIFIER_FIELD_NUMBER: _ClassVar[int]
     id: str
     instructions: Content
     choice: Choice
     yes_no: YesNo
     score: Score
-    def __init__(self, id: _Optional[str] = ..., instructions: _Optional[_Union[Content, _Mapping]] = ..., choice: _Optional[_Union[Choice, _Mapping]] = ..., yes_no: _Optional[_Union[YesNo, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ...) -> None: ...
+    classifier: str
+    def __init__(self, id: _Optional[str] = ..., instructions: _Optional[_Union[Content, _Mapping]] = ..., choice: _Optional[_Union[Choice, _Mapping]] = ..., yes_no: _Optional[_Union[YesNo, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., classifier: _Optional[str] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("options",)
@@ -117,7 +123,7 @@ class EvaluateResponse(_message.Message):
     def __init__(self, model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., prompt_format_version: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "choice", "yes_no", "score", "label_mass", "prompt_token_ids", "label_token_ids", "readout", "fit_method", "seen_in_fit", "used_encoder")
+    __slots__ = ("id", "choice", "yes_no", "score", "label_mass", "prompt_token_ids", "label_token_ids", "readout", "fit_method", "seen_in_fit", "used_encoder", "verdict", "near_miss")
     ID_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     YES_NO_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +135,8 @@ class Answer(_message.Message):
     FIT_METHOD_FIELD_NUMBER: _ClassVar[int]
     SEEN_IN_FIT_FIELD_NUMBER: _ClassVar[int]
     USED_ENCODER_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    NEAR_MISS_FIELD_NUMBER: _ClassVar[int]
     id: str
     choice: ChoiceAnswer
     yes_no: YesNoAnswer
@@ -140,7 +148,21 @@ class Answer(_message.Message):
     fit_method: FitMethod
     seen_in_fit: bool
     used_encoder: bool
-    def __init__(self, id: _Optional[str] = ..., choice: _Optional[_Union[ChoiceAnswer, _Mapping]] = ..., yes_no: _Optional[_Union[YesNoAnswer, _Mapping]] = ..., score: _Optional[_Union[ScoreAnswer, _Mapping]] = ..., label_mass: _Optional[float] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., label_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., readout: _Optional[_Union[Readout, str]] = ..., fit_method: _Optional[_Union[FitMethod, str]] = ..., seen_in_fit: bool = ..., used_encoder: bool = ...) -> None: ...
+    verdict: Verdict
+    near_miss: str
+    def __init__(self, id: _Optional[str] = ..., choice: _Optional[_Union[ChoiceAnswer, _Mapping]] = ..., yes_no: _Optional[_Union[YesNoAnswer, _Mapping]] = ..., score: _Optional[_Union[ScoreAnswer, _Mapping]] = ..., label_mass: _Optional[float] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., label_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., readout: _Optional[_Union[Readout, str]] = ..., fit_method: _Optional[_Union[FitMethod, str]] = ..., seen_in_fit: bool = ..., used_encoder: bool = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., near_miss: _Optional[str] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("classifier", "version", "needs_review", "out_of_scope")
+    CLASSIFIER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_REVIEW_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_SCOPE_FIELD_NUMBER: _ClassVar[int]
+    classifier: str
+    version: int
+    needs_review: bool
+    out_of_scope: bool
+    def __init__(self, classifier: _Optional[str] = ..., version: _Optional[int] = ..., needs_review: bool = ..., out_of_scope: bool = ...) -> None: ...
 
 class ChoiceAnswer(_message.Message):
     __slots__ = ("choice", "probabilities", "confidence")
@@ -193,8 +215,10 @@ class Usage(_message.Message):
     def __init__(self, input_tokens: _Optional[int] = ...) -> None: ...
 
 class ModelsRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("with_questions",)
+    WITH_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    with_questions: bool
+    def __init__(self, with_questions: bool = ...) -> None: ...
 
 class ModelsResponse(_message.Message):
     __slots__ = ("models", "limits")
@@ -225,14 +249,18 @@ class Model(_message.Message):
     def __init__(self, id: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., description: _Optional[str] = ..., release_date: _Optional[str] = ..., prompt_format_version: _Optional[int] = ..., readout: _Optional[_Union[Readout, str]] = ..., fits: _Optional[_Iterable[_Union[Fit, _Mapping]]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Fit(_message.Message):
-    __slots__ = ("name", "method", "training_rows")
+    __slots__ = ("name", "method", "training_rows", "version", "question")
     NAME_FIELD_NUMBER: _ClassVar[int]
     METHOD_FIELD_NUMBER: _ClassVar[int]
     TRAINING_ROWS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
     name: str
     method: FitMethod
     training_rows: int
-    def __init__(self, name: _Optional[str] = ..., method: _Optional[_Union[FitMethod, str]] = ..., training_rows: _Optional[int] = ...) -> None: ...
+    version: int
+    question: Question
+    def __init__(self, name: _Optional[str] = ..., method: _Optional[_Union[FitMethod, str]] = ..., training_rows: _Optional[int] = ..., version: _Optional[int] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_request_bytes", "max_json_depth", "max_questions", "max_options", "max_levels", "max_sequence_tokens", "max_request_tokens", "max_distinct_tokens")

@@ -39,6 +39,7 @@ class ScorerServiceStub(object):
     TOO_MANY_TOKENS      INVALID_ARGUMENT     a prompt, or all together, pass a token limit
     REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
     UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
+    UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
     UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
     PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
     INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request
@@ -92,6 +93,7 @@ class ScorerServiceServicer(object):
     TOO_MANY_TOKENS      INVALID_ARGUMENT     a prompt, or all together, pass a token limit
     REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
     UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
+    UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
     UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
     PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
     INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request
@@ -169,6 +171,7 @@ class ScorerService(object):
     TOO_MANY_TOKENS      INVALID_ARGUMENT     a prompt, or all together, pass a token limit
     REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
     UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
+    UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
     UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
     PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
     INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request

@@ -87,6 +87,7 @@ class ScorerServiceStub(typing.Generic[_ScorerServiceEvaluateType, _ScorerServic
       TOO_MANY_TOKENS      INVALID_ARGUMENT     a prompt, or all together, pass a token limit
       REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
       UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
+      UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
       UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
       PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
       INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request
@@ -173,6 +174,7 @@ class ScorerServiceServicer(metaclass=abc.ABCMeta):
       TOO_MANY_TOKENS      INVALID_ARGUMENT     a prompt, or all together, pass a token limit
       REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
       UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
+      UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
       UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
       PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
       INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request

@@ -44,10 +44,12 @@ class Reading(NamedTuple):
     encoded: Sequence[Prompt] = ()  # The encoder's prompts.
 
     def label_mass(self, results: Results) -> float:
+        """1 where no label is read."""
         # Two options can have the same label, which must count once.
         masses = [
             label_mass([*dict(zip(prompt.labels, results[prompt].log_probs, strict=True)).values()])
             for prompt, _ in self.views
+            if prompt.labels
         ]
         return statistics.fmean(masses) if masses else 1.0
 
@@ -60,6 +62,17 @@ def label_reading(readout: str, views: Sequence[View]) -> Reading:
         return np.asarray(np.mean(by_view, axis=0))
 
     return Reading(readout, views, scores)
+
+
+def joined(readings: Sequence[Reading]) -> Reading:
+    """Their values side by side, under the name of the first."""
+    if len(readings) == 1:
+        return readings[0]
+    return readings[0]._replace(
+        views=[view for reading in readings for view in reading.views],
+        values=lambda results: np.concatenate([reading.values(results) for reading in readings]),
+        encoded=[prompt for reading in readings for prompt in reading.encoded],
+    )
 
 
 class State:

@@ -45,9 +45,7 @@ class Blended:
         def scores(results: Results) -> Floats:
             vectors = np.array([vector_of(windows, results) for windows in options])
             similarity = vectors @ vector_of(text, results) / (1 - encoder.unrelated)
-            return np.asarray(
-                weight * reading.values(results) + SIMILARITY_WEIGHT * similarity
-            )
+            return np.asarray(weight * reading.values(results) + SIMILARITY_WEIGHT * similarity)
 
         return reading._replace(values=scores, encoded=[*text, *itertools.chain(*options)])
 

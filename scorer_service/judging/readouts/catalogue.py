@@ -7,6 +7,7 @@ from scorer_service.judging.readouts.auto import READS_LETTERS_FROM, Auto
 from scorer_service.judging.readouts.balanced import Balanced
 from scorer_service.judging.readouts.base import Readout
 from scorer_service.judging.readouts.blended import Blended
+from scorer_service.judging.readouts.features import EncoderVector, QuestionTaps, StateTaps
 from scorer_service.judging.readouts.head import Head
 from scorer_service.judging.readouts.names import Names
 from scorer_service.judging.readouts.plain import Plain
@@ -44,6 +45,11 @@ class Readouts(dict[str, Readout]):
             self["auto"] = Auto(plain, balanced, blended(balanced), names, letters, context)
         if traits.layers:
             self["head"] = Head(plain.tokenizer, traits.layers)
+            self["state_taps"] = StateTaps(plain.tokenizer, traits.layers)
+            self["question_taps"] = QuestionTaps(Names(plain.tokenizer), traits.layers)
+        if encoder:
+            self["encoder"] = EncoderVector(encoder)
+        self.without_encoder: Readouts = Readouts(plain, traits) if encoder else self
 
     def identity(self) -> list[object]:
         plain, tokenizer = self.plain, self.plain.tokenizer

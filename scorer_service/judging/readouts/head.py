@@ -1,4 +1,4 @@
-"""The question, then the state: a fitted head reads the hidden state at the last token."""
+"""What the heads of fits format 1 read: the last hidden state, with the question first."""
 
 from scorer_service.engine.contract import Prompt, Tap, TokenIds
 from scorer_service.judging import wording
