@@ -1,12 +1,15 @@
 import contextlib
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from scorer_service.access.store import Store
+from scorer_service.judging.readouts.catalogue import Readouts
 from scorer_service.models.checkpoint import load_tokenizer
+from scorer_service.models.encoder import load_encoder
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
 from tests.programs import Postgres
@@ -28,6 +31,11 @@ for name in list(os.environ):
         del os.environ[name]
 
 
+if os.environ.get("PYTEST_XDIST_WORKER"):  # Two pools of threads on the same cores would crawl.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
@@ -38,6 +46,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def model():
     return load_model(Settings(model=MODEL, device="cpu", dtype="float32", readout="plain"))
+
+
+@pytest.fixture(scope="session")
+def blending(model):
+    """The same model with the default readout, and so with the default encoder."""
+    name, old = Settings().encoder, model.evaluator.readouts
+    encoder = load_encoder(name, torch.device("cpu"), model.evaluator.engine.thread, caches=True)
+    served = altered(model, readouts=Readouts(old.plain, old.traits, encoder), readout="auto")
+    return replace(served, basis=replace(model.basis, encoder=name, encoder_digest=encoder.digest))
 
 
 @pytest.fixture(scope="session")

@@ -16,9 +16,9 @@ LOG_TEMPERATURE_RANGE = (-5.0, 5.0)
 # A weak prior on each bias, in logits, which keeps a rare option possible.
 BIAS_PRIOR_SD = 3.0
 # Of a head's weights, on features whose total variance is 1 for each source.
-HEAD_PENALTY = 0.02
+HEAD_PENALTY = 0.15
 # The share of training rows that is taken to be out of scope.
-OUTLYING_SHARE = 0.05
+OUTLYING_SHARE = 0.025
 MOST_SCOPE_ROWS = 4096
 
 

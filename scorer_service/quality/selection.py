@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import log_softmax
 from scipy.stats import t as student_t
 from sklearn.model_selection import KFold, PredefinedSplit
+from threadpoolctl import threadpool_limits
 
 from scorer_service.fits.fit import Correction, Method
 from scorer_service.judging.readouts.base import Floats
@@ -75,7 +76,8 @@ class Choice(NamedTuple):
 
 def choose(rows: Rows, candidates: Sequence[Candidate]) -> Choice:
     """The lowest held-out NLL, or a cheaper candidate within one paired standard error of it."""
-    tried = {candidate: held_out(rows, candidate) for candidate in candidates}
+    with threadpool_limits(1, "blas"):  # On small matrices, numpy's and scipy's only collide.
+        tried = {candidate: held_out(rows, candidate) for candidate in candidates}
     losses = {candidate: rows.losses(log_probs) for candidate, (log_probs, _) in tried.items()}
     best = min(losses.values(), key=np.mean)
     close = [

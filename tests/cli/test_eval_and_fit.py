@@ -1,4 +1,4 @@
-"""The walk-through of docs/accuracy.md, on the small model."""
+"""`scorer eval` and `scorer fit`, on scripted scores."""
 
 import asyncio
 import json
@@ -8,56 +8,20 @@ import re
 import numpy as np
 import pytest
 
+from scorer_service.cli import fit as fit_command
 from scorer_service.cli.labelled import read_labelled
 from scorer_service.errors import SetupError
-from scorer_service.fits.files import stored_fits
+from scorer_service.fits.folder import Folder
+from scorer_service.fits.lookup import Fits
+from scorer_service.judging.questions import Request
 from scorer_service.quality.fitting import Fitter
-from scorer_service.service import served_model
 from scorer_service.tables.table import ReadOptions
-from scorer_service.v1 import scorer_pb2 as pb
-from tests.bodies import NOUL, ROOT, choice, decisions, system_one
-from tests.processes import invoke, scorer, started
-from tests.servers import AUTH, KEY, MODEL, ScriptedEngine, altered, clients
+from tests.bodies import NOUL, ROOT, choice
+from tests.processes import invoke, scorer
+from tests.servers import KEY, ScriptedEngine, altered
 
 EXAMPLE = ROOT / "examples/support"
 QUESTIONS = ("--questions", EXAMPLE / "questions.json")
-EXACT = {"model": MODEL, "device": "cpu", "dtype": "float32"}
-
-
-def test_from_a_labelled_file_to_a_served_head(tmp_path):
-    lines = (EXAMPLE / "messages.csv").read_text().splitlines(keepends=True)
-    (tmp_path / "train.csv").write_text("".join(lines[:61]))
-    fitted = scorer(tmp_path, "fit", "train.csv", *QUESTIONS, "--out", "fits", **EXACT)
-    assert "after: head" in fitted.stdout, fitted.stderr
-    assert lines[1][:20] not in (tmp_path / "fits/fits.json").read_text()
-
-    team = json.loads((EXAMPLE / "questions.json").read_text())["team"]
-    options = [{"name": name, "description": text} for name, text in team["criteria"].items()]
-    reordered = {"id": "x", "type": "choice", "question": team["instructions"]}
-    with (
-        started(tmp_path, "serve", **EXACT, fits="fits", api_key=KEY) as server,
-        clients(server.target, server.url) as service,
-    ):
-        arguments = "eval", EXAMPLE / "messages.csv", *QUESTIONS, "--json", "--html", "report.html"
-        result = scorer(tmp_path, *arguments, target=server.target, api_key=KEY)
-        first = service.http.post("/v1/systemone", json=system_one(team)).json()
-        body = decisions(reordered | {"options": options[::-1]})
-        second = service.http.post("/v1/decisions", json=body).json()["answers"]["x"]
-        [listed] = service.stub.Models(pb.ModelsRequest(), metadata=AUTH).models[0].fits
-
-    report = json.loads(result.stdout)
-    assert (report["left_out_as_training_rows"], report["questions"]["team"]["rows"]) == (60, 40)
-    assert report["questions"]["team"]["better_than_guessing"]
-    assert "Left out 60" in (tmp_path / "report.html").read_text()
-    assert second["probabilities"] == pytest.approx(
-        first["answers"]["q"]["probabilities"], abs=1e-5
-    )
-    assert 0 < second["label_mass"] < 1
-    assert listed == pb.Fit(name="team", method=pb.FIT_METHOD_HEAD, training_rows=60)
-
-    mismatched = scorer(tmp_path, "serve", model=MODEL, fits="fits", readout="plain")
-    assert mismatched.returncode == 1
-    assert "made with the balanced readout" in mismatched.stderr
 
 
 def write_rows(path, rows):
@@ -114,7 +78,12 @@ def fit_scripted(tmp_path, model, monkeypatch):
     """`scorer fit` on an engine that is always sure of Yes, and has no hidden states."""
     engine = ScriptedEngine()
     engine.scores = lambda prompt: [-0.001, -7]
-    monkeypatch.setattr(served_model, "load_model", lambda _: altered(model, engine=engine))
+
+    def load_model(settings):
+        (settings.fits / "cache.sqlite").unlink(missing_ok=True)  # The script can change.
+        return altered(model, engine=engine, fits=Fits(Folder(settings.fits).live_fits()))
+
+    monkeypatch.setattr(fit_command, "load_model", load_model)
 
     def fit(instructions, labels, *options):
         rows = [
@@ -127,17 +96,11 @@ def fit_scripted(tmp_path, model, monkeypatch):
         ]
         data = write_rows(tmp_path / "rows.jsonl", rows)
         arguments = "fit", data, "--out", tmp_path / "fits", *options
-        output = " ".join(invoke(tmp_path, *arguments).stdout.split())
-        return output, list(stored_fits(tmp_path / "fits", model.basis))
+        output = " ".join(invoke(tmp_path, *arguments).output.split())
+        return output, Folder(tmp_path / "fits").live_fits()
 
     fit.engine = engine
     return fit
-
-
-def test_an_earlier_fit_goes_when_new_labels_need_none(fit_scripted):
-    assert fit_scripted(["Late?"] * 20, [True, False] * 10)[1]
-    output, fits = fit_scripted(["Late?"] * 20, [True] * 20)
-    assert ("earlier fit is removed" in output, fits) == (True, [])
 
 
 def before_and_after(output, figure):
@@ -158,13 +121,10 @@ def test_a_temperature_for_a_type_is_fitted_only_when_asked(fit_scripted):
     assert before_and_after(output, "NLL") == (1.751, 0.588)  # On its own rows it would be 0.562.
 
 
-def test_a_stored_temperature_for_a_type_stays_and_counts_in_the_figures(fit_scripted):
+def test_a_stored_temperature_for_a_type_stays(fit_scripted):
     _, [stored] = fit_scripted(*ONE_OFFS, "--type-temperature")
-    output, [kept] = fit_scripted(["Late?"] * 20, [True] * 20)
-    assert kept.correction.temperature == stored.correction.temperature
-    served = math.log(1 + math.exp(-6.999 / kept.correction.temperature))
-    assert "after: type temperature" in output
-    assert before_and_after(output, "NLL") == (0.001, round(served, 3))
+    output, [_, kept] = fit_scripted(["Late?"] * 20, [True] * 20)
+    assert (kept.digest, "keeps its earlier temperature" in output) == (stored.digest, True)
 
 
 def test_the_figures_are_those_of_the_method_that_is_saved(fit_scripted):
@@ -211,10 +171,40 @@ def test_thin_data_is_reported_and_no_option_becomes_impossible(tmp_path, model)
     labelled, _ = read_labelled(
         write_rows(tmp_path / "rows.jsonl", rows), None, None, ReadOptions()
     )
-    fitter = Fitter(model.evaluator, [row.examples[0] for row in labelled])
-    fits = asyncio.run(fitter.fit(0.9, lambda rows: None))
+    fitter = Fitter(model.evaluator, model.basis, [row.examples[0] for row in labelled], 0.9)
+    [fitted] = asyncio.run(fitter.fit(lambda rows: None))
 
-    notes = " ".join(fitter.report.notes)
-    for words in ("2 rows repeat", "few: too few labels", "no row is labelled fish"):
-        assert words in notes
-    assert [(fit.name, fit.correction.method) for fit in fits] == [("pet", "temperature")]
+    for words in ("2 rows repeat", "few: too few rows", "no row is labelled fish"):
+        assert words in " ".join(fitter.notes)
+    evaluator = altered(model, fits=Fits([fitted.fit])).evaluator
+    [answer] = asyncio.run(evaluator.score(evaluator.plan(Request("fish", ("pet",))), ""))
+    assert answer.best == 2
+
+
+def test_eval_compares_two_wordings_and_lists_options_and_wrong_rows(tmp_path, scripted, tokenizer):
+    def scores(prompt):
+        """The second wording knows a cat when it sees one."""
+        text = tokenizer.decode(prompt.token_ids)
+        return [-9, -1] if "Which pet?" in text and "<i>cat" in text else [-1, -9]
+
+    scripted.engine.scores = scores
+    (tmp_path / "rows.csv").write_text(
+        "text,q\n" + "".join(f"<i>{p} {n},{p}\n" for n in range(8) for p in ("cat", "dog"))
+    )
+    (tmp_path / "a.json").write_text(json.dumps({"q": choice("dog", "cat")}))
+    (tmp_path / "b.json").write_text(
+        json.dumps({"q": choice("dog", "cat") | {"instructions": "Which pet?"}})
+    )
+    arguments = "eval", tmp_path / "rows.csv", "--questions", tmp_path / "a.json", "--json"
+    more = "--against-questions", tmp_path / "b.json", "--html", tmp_path / "report.html"
+    report = json.loads(
+        invoke(tmp_path, *arguments, *more, target=scripted.target, api_key=KEY).stdout
+    )
+
+    paired = {"rows": 16, "only_first_right": 0, "only_second_right": 8, "p_value": 2 / 2**8}
+    assert report["against"]["comparisons"]["q"] == paired
+    options = [list(option.values()) for option in report["questions"]["q"]["options"]]
+    assert options == [["dog", 8, 0.5, 1], ["cat", 8, None, 0]]
+    assert [row["line"] for row in report["questions"]["q"]["wrong_rows"]] == list(range(2, 18, 2))
+    page = (tmp_path / "report.html").read_text()
+    assert all(words in page for words in ("rows.csv", "Which?", "&lt;i&gt;cat 0", "is better"))

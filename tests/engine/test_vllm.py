@@ -15,12 +15,13 @@ from rest_bridge.listener import listening
 from scorer_service.engine.contract import Prompt
 from scorer_service.engine.vllm import VllmEngine
 from scorer_service.errors import SetupError
-from scorer_service.fits.files import add_fits
-from scorer_service.fits.fit import Correction, Fit, Fits, Method
+from scorer_service.fits.fit import Correction, Fit, Method
+from scorer_service.fits.folder import Folder
 from scorer_service.judging.questions import Kind, Option, Question
 from scorer_service.rpc.responses import read_answer
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
+from scorer_service.v1 import scorer_pb2 as pb
 from tests.bodies import ROOT, TICKET, decisions, rpc, rpc_choice
 from tests.processes import invoke
 from tests.servers import AUTH, MODEL, eventually, in_background, running
@@ -113,6 +114,13 @@ def test_255_options_are_joint_probabilities_with_bounded_concurrency(upstream):
     assert upstream.most_running == 4
 
 
+def test_auto_reads_names_through_vllm_too(upstream):
+    with serving_from(upstream.settings | {"readout": "auto", "encoder": "none"}) as service:
+        [answer] = service.evaluate(rpc(rpc_choice("red car", "red bus", "van"))).answers
+    assert answer.readout == pb.READOUT_NAMES
+    assert [len(body["logprob_token_ids"]) for body in upstream.bodies[-2:]] == [2, 2]
+
+
 def test_the_namespace_is_the_cache_salt_and_long_lists_of_ids_are_split(upstream):
     async def score():
         engine = VllmEngine(upstream.settings["vllm_url"], "theirs", 4, "alias")
@@ -174,8 +182,11 @@ def test_a_mismatch_stops_the_start(upstream, fault, settings, words):
 def test_a_head_is_refused(upstream, model, tmp_path):
     question = Question(Kind.CHOICE, "Which?", (Option("a", ""), Option("b", "")))
     head = Correction(Method.HEAD, 1, np.zeros(2), np.zeros((2, 576)))
-    add_fits(tmp_path, model.basis, Fits({question: Fit("team", head, frozenset(), question)}))
-    with pytest.raises(SetupError, match=r"'team' is a head.*hidden states"):
+    with Folder.editing(tmp_path) as folder:
+        folder.add(
+            Fit("team", Kind.CHOICE, question, ("state_taps",), head, model.basis), live=True
+        )
+    with pytest.raises(SetupError, match=r"team@1 .* is a head.*hidden states"):
         load_model(Settings(**upstream.settings, fits=tmp_path))
 
 

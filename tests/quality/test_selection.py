@@ -3,10 +3,13 @@ import pytest
 from scipy.special import softmax
 
 from scorer_service.fits.fit import Method
-from scorer_service.quality.learners import learn_bias, learn_head, learn_temperature
-from scorer_service.quality.selection import LEARNERS, Rows, choose, choose_for_type, held_out
+from scorer_service.quality.learners import learn_bias, learn_temperature
+from scorer_service.quality.selection import CANDIDATES, SCORES, Rows, choose, choose_for_type
 
-METHODS = list(LEARNERS)
+
+def chosen(labels, described=None, **inputs):
+    rows = Rows(labels, inputs, 1, described)
+    return choose(rows, [c for c in CANDIDATES if inputs.keys() >= set(c.inputs)])
 
 
 def calibrated(rng, rows, options=3):
@@ -27,7 +30,7 @@ def test_a_head_is_calibrated_on_new_rows_although_it_can_memorise_its_own():
     rng = np.random.default_rng(0)
     labels = rng.integers(3, size=3200)
     hidden = (rng.normal(size=(3200, 400)) + rng.normal(size=(3, 400))[labels] * 0.12) * 50 + 7
-    head = learn_head(hidden[:200], labels[:200], 3)
+    head = chosen(labels[:200], scores=np.zeros((200, 3)), state_taps=hidden[:200]).correction
     probabilities = softmax(head.scores(hidden[200:]) / head.temperature, axis=1)
     accuracy = (probabilities.argmax(1) == labels[200:]).mean()
     assert 0.6 < accuracy < 0.95
@@ -39,18 +42,36 @@ def test_the_method_that_holds_the_signal_wins():
     scores, labels = calibrated(rng, 150)
     noise = rng.normal(size=(150, 30))
     telling = noise + np.eye(30)[labels] * 6
-    assert choose(Rows(labels, scores, telling, 1), METHODS).method is Method.HEAD
-    skewed = Rows(labels, scores + np.array([5, 0, 0]), noise, 1)
-    assert choose(skewed, METHODS).method is Method.TEMPERATURE_AND_BIAS
-    assert choose(Rows(labels, scores, noise, 1), [Method.HEAD]) is None
+    assert chosen(labels, scores=scores, encoder=telling).candidate.method is Method.HEAD
+    skewed = chosen(labels, scores=scores + np.array([5, 0, 0]), encoder=noise)
+    assert skewed.candidate.method is Method.TEMPERATURE_AND_BIAS
+    found = chosen(labels, scores=scores, encoder=noise, state_taps=noise, question_taps=telling)
+    assert found.candidate.inputs[0] == "question_taps"
+
+
+def test_a_cheaper_source_that_is_as_good_wins():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=150)
+    telling = rng.normal(size=(150, 30)) + np.eye(30)[labels] * 2
+    slightly_worse = telling + rng.normal(size=(150, 30)) * 0.05
+    found = chosen(labels, scores=np.zeros((150, 3)), encoder=slightly_worse, state_taps=telling)
+    assert found.candidate.inputs == ("encoder",)
+
+
+def test_an_option_with_no_label_is_answered_from_its_description():
+    rng = np.random.default_rng(0)
+    labels, centres = np.arange(60) % 2, np.eye(30)[:3] * 6
+    described = Rows(np.arange(3), {"encoder": centres}, 1)
+    features = rng.normal(size=(60, 30)) + centres[labels]
+    head = chosen(labels, described, scores=np.zeros((60, 3)), encoder=features).correction
+    assert (head.scores(rng.normal(size=(50, 30)) + centres[2]).argmax(1) == 2).mean() > 0.8
 
 
 def test_held_out_figures_on_noise_stay_at_chance():
     rng = np.random.default_rng(0)
     labels = np.arange(120) % 2
-    noise = Rows(labels, rng.normal(size=(120, 2)), rng.normal(size=(120, 500)), 1)
-    log_probs = held_out(noise, Method.HEAD)
-    assert (log_probs.argmax(1) == labels).mean() < 0.62
+    found = chosen(labels, scores=rng.normal(size=(120, 2)), encoder=rng.normal(size=(120, 500)))
+    assert (found.held_out.argmax(1) == labels).mean() < 0.62
 
 
 @pytest.mark.parametrize(
@@ -61,5 +82,5 @@ def test_a_type_temperature_must_win_on_other_questions(scales, kept):
     questions = []
     for index, scale in enumerate(scales):
         scores, labels = calibrated(rng, 400 if index == 0 else 60, options=2 + index % 2)
-        questions.append(Rows(labels, scores * scale, np.empty(0), 1))
+        questions.append(Rows(labels, {SCORES: scores * scale}, 1))
     assert (choose_for_type(questions) is not None) is kept
