@@ -139,7 +139,7 @@ class Fit:
     def digest(self) -> str:
         """Of all that decides its answers."""
         fitted, question = self.correction, self.question and astuple(self.question)
-        plain = [self.kind, question, self.inputs, fitted.temperature, self.threshold]
+        plain = [self.kind, question, self.inputs, float(fitted.temperature), self.threshold]
         digest = hashlib.sha256(json.dumps([*plain, self.basis.encoder_digest]).encode())
         for array in (fitted.bias, fitted.weights, self.scope and self.scope.vectors):
             digest.update(array.tobytes() if isinstance(array, np.ndarray) else b"")

@@ -49,13 +49,17 @@ def test_the_method_that_holds_the_signal_wins():
     assert found.candidate.inputs[0] == "question_taps"
 
 
-def test_a_cheaper_source_that_is_as_good_wins():
-    rng = np.random.default_rng(0)
-    labels = rng.integers(3, size=150)
-    telling = rng.normal(size=(150, 30)) + np.eye(30)[labels] * 2
-    slightly_worse = telling + rng.normal(size=(150, 30)) * 0.05
-    found = chosen(labels, scores=np.zeros((150, 3)), encoder=slightly_worse, state_taps=telling)
-    assert found.candidate.inputs == ("encoder",)
+def test_a_cheaper_source_wins_unless_it_is_clearly_worse():
+    def cheaper_wins(seed, noise):
+        rng = np.random.default_rng(seed)
+        labels = rng.integers(3, size=150)
+        telling = rng.normal(size=(150, 30)) + np.eye(30)[labels] * 2
+        worse = telling + rng.normal(size=(150, 30)) * noise
+        found = chosen(labels, scores=np.zeros((150, 3)), encoder=worse, state_taps=telling)
+        return found.candidate.inputs == ("encoder",)
+
+    assert sum(cheaper_wins(seed, 0.05) for seed in range(20)) >= 14  # By NLL alone, about 10.
+    assert not any(cheaper_wins(seed, 2) for seed in range(5))
 
 
 def test_an_option_with_no_label_is_answered_from_its_description():
