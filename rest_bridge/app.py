@@ -13,11 +13,12 @@ from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from rest_bridge import classify, decisions, openai_decisions, pages, system_one
-from rest_bridge.body import parse_json, read_body
+from rest_bridge.body import read_body
 from rest_bridge.compression import decompress
 from rest_bridge.listener import logger
-from rest_bridge.shapes import Format, located
+from rest_bridge.shapes import Format, located, parse_json
 from rest_bridge.telemetry import Reporter
+from scorer_service import tracing
 from scorer_service.client.channel import Channel, Metadata
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.intake.allowance import Allowance
@@ -37,13 +38,15 @@ FORMATS: dict[str, Format] = {
 REQUEST_ID = web.RequestKey("request_id", str)
 FORWARDED = web.RequestKey("forwarded", bool)
 # For the proxy between bridge and scorer; see deploy/envoy.yaml.
-PASSED_HEADERS = ("x-scorer-affinity", "x-scorer-call")
+PASSED_HEADERS = ("x-scorer-affinity", "x-scorer-call", *tracing.HEADERS)
 MAX_HELD_BYTES = 16 * MAX_REQUEST_BYTES  # Of bodies that are not small.
 MAX_HEADER_CHARS = 3000
 CLIENT_LEFT = 499
 
 
-def make_app(channel: Channel, reporter: Reporter, upload_timeout_s: float) -> web.Application:
+def make_app(
+    channel: Channel, reporter: Reporter, upload_timeout_s: float, grpc_port: str
+) -> web.Application:
     bridge = _Bridge(channel, reporter, upload_timeout_s)
     app = web.Application(middlewares=[bridge.respond])
     app.add_routes(web.post(path, bridge.evaluate) for path in FORMATS)
@@ -51,7 +54,7 @@ def make_app(channel: Channel, reporter: Reporter, upload_timeout_s: float) -> w
     app.router.add_get("/v1/classifiers", bridge.classifiers)
     app.router.add_get("/health", bridge.health)
     app.router.add_get("/metrics", make_aiohttp_handler(reporter.registry))
-    app.add_routes(pages.routes(FORMATS))
+    app.add_routes(pages.routes(FORMATS, grpc_port))
     return app
 
 
@@ -64,6 +67,11 @@ class _Bridge:
         self._turns = Turns()
 
     async def evaluate(self, request: web.Request) -> web.Response:
+        with tracing.span(f"POST {request.path}", request.headers) as attributes:
+            attributes["scorer.request_id"] = request[REQUEST_ID]
+            return await self._evaluate(request)
+
+    async def _evaluate(self, request: web.Request) -> web.Response:
         format_, metadata = FORMATS[request.path], _metadata(request)
         room = SMALL_REQUEST_BYTES
         # As the scorer reads it, so that one key cannot pass for several.
@@ -189,7 +197,7 @@ def _metadata(request: web.Request) -> Metadata:
     if "authorization" not in headers:
         message = "the key is missing or wrong; send it as 'Authorization: Bearer <key>'"
         raise ScorerError(Reason.UNAUTHENTICATED, message)
-    return *headers.items(), ("x-request-id", request[REQUEST_ID])
+    return *(headers | tracing.onward_headers()).items(), ("x-request-id", request[REQUEST_ID])
 
 
 def _as_refusal(error: Exception, request_id: str) -> ScorerError:

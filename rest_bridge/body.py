@@ -1,15 +1,13 @@
-"""From the bytes of a request to a checked JSON object."""
+"""Receives a request's body, within limits of size and time."""
 
 import asyncio
-from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from aiohttp import web
 
 from rest_bridge.compression import ENCODINGS, incomplete
-from scorer_service.errors import FieldPath, Problem, Reason, ScorerError
-from scorer_service.intake import strict_json
+from rest_bridge.shapes import too_large
+from scorer_service.errors import Reason, ScorerError
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 
 
@@ -25,7 +23,7 @@ async def read_body(
             Reason.INVALID_REQUEST, f"Content-Encoding must be one of {', '.join(ENCODINGS)}"
         )
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
-        raise _too_large()
+        raise too_large()
     await make_room(request.content_length or 0)
     data = bytearray()
     try:
@@ -33,7 +31,7 @@ async def read_body(
             async for piece in request.content.iter_any():
                 data += piece
                 if len(data) > MAX_REQUEST_BYTES:
-                    raise _too_large()
+                    raise too_large()
                 await make_room(len(data))
     except TimeoutError:
         problem = f"the body did not arrive within {timeout_s:g} seconds"
@@ -41,25 +39,3 @@ async def read_body(
     except (web.RequestPayloadError, OSError):
         raise incomplete(encoding) from None
     return bytes(data), encoding
-
-
-def parse_json(data: bytes) -> dict[str, Any]:
-    if len(data) > MAX_REQUEST_BYTES:
-        raise _too_large()
-    try:
-        body = strict_json.parse(data.removeprefix(BOM_UTF8))
-    except strict_json.BadJson as error:
-        raise _malformed(f"the body {error}", error.path) from None
-    if not isinstance(body, dict):
-        raise _malformed("the body must be a JSON object")
-    return body
-
-
-def _malformed(message: str, path: FieldPath = ()) -> ScorerError:
-    return ScorerError(Reason.INVALID_REQUEST, [Problem(path, message, "json_invalid")])
-
-
-def _too_large() -> ScorerError:
-    return ScorerError(
-        Reason.REQUEST_TOO_LARGE, f"the body is over the limit of {MAX_REQUEST_BYTES} bytes"
-    )

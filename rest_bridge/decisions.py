@@ -146,7 +146,16 @@ REQUEST, RESPONSE = DecisionsRequest, DecisionsResponse
 EXAMPLE: Json = {
     "model": "default",
     "input": "The parcel arrived with a cracked screen.",
-    "questions": [{"id": "damaged", "type": "yes_no", "question": "Was the item damaged?"}],
+    "questions": [
+        {"id": "damaged", "type": "yes_no", "question": "Was the item damaged?"},
+        {
+            "id": "team",
+            "type": "choice",
+            "question": "Which team should handle this?",
+            "options": [{"name": "returns", "description": "Broken items"}, {"name": "billing"}],
+        },
+        {"id": "mood", "type": "score", "question": "How upset?", "levels": ["calm", "furious"]},
+    ],
 }
 
 

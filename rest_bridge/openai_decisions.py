@@ -182,7 +182,19 @@ REQUEST, RESPONSE = OpenAIRequest, OpenAIResponse
 EXAMPLE: Json = {
     "model": "default",
     "input": "The parcel arrived with a cracked screen.",
-    "questions": [{"type": "predicate", "name": "damaged", "instructions": "Was it damaged?"}],
+    "questions": [
+        {"type": "predicate", "name": "damaged", "instructions": "Was it damaged?"},
+        {
+            "type": "choice",
+            "instructions": "Which team should handle this?",
+            "choices": [{"value": "returns", "description": "Broken items"}, {"value": "billing"}],
+        },
+        {
+            "type": "score",
+            "instructions": "How upset?",
+            "levels": [{"label": "calm"}, {"label": "furious"}],
+        },
+    ],
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
+from rest_bridge.descriptions import describe
 from rest_bridge.shapes import Format, Json
 from scorer_service.errors import ScorerError
 
@@ -44,7 +45,7 @@ def document(formats: Mapping[str, Format]) -> Json:
         "security": [{"key": []}],
         "paths": paths,
         "components": {
-            "schemas": schemas["$defs"],
+            "schemas": describe(schemas["$defs"]),
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }

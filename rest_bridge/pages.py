@@ -20,6 +20,7 @@ FILES = {  # For each path, a package and a file in its `static` folder.
     "/": ("rest_bridge", "playground.html"),
     "/assets/playground.css": ("rest_bridge", "playground.css"),
     "/assets/playground.js": ("rest_bridge", "playground.js"),
+    "/assets/problems.js": ("rest_bridge", "problems.js"),
     "/assets/snippets.js": ("rest_bridge", "snippets.js"),
     "/docs": ("rest_bridge", "docs.html"),
     "/assets/docs.js": ("rest_bridge", "docs.js"),
@@ -28,9 +29,11 @@ FILES = {  # For each path, a package and a file in its `static` folder.
 }
 
 
-def routes(formats: Mapping[str, Format]) -> list[web.RouteDef]:
+def routes(formats: Mapping[str, Format], grpc_port: str) -> list[web.RouteDef]:
     described = json.dumps(openapi.document(formats)).encode()
     found = [web.get("/openapi.json", _fixed(described, "application/json"))]
+    server = json.dumps({"grpcPort": grpc_port}).encode()
+    found.append(web.get("/assets/server.json", _fixed(server, "application/json")))
     for path, (package, name) in FILES.items():
         content = (files(package) / "static" / name).read_bytes()
         found.append(web.get(path, _fixed(content, TYPES[name.rpartition(".")[2]])))

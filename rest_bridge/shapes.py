@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Protocol, TypeVar
 
@@ -9,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, mod
 from pydantic_core import PydanticCustomError
 
 from scorer_service.errors import FieldPath, Problem, Reason, ScorerError
+from scorer_service.intake import strict_json
+from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.v1 import scorer_pb2 as pb
 
 MAX_MESSAGE_CHARS = 300
@@ -129,3 +132,25 @@ def by_name(choice: pb.ChoiceAnswer) -> dict[str, float]:
 
 def by_level(score: pb.ScoreAnswer) -> dict[str, float]:
     return {str(level): probability for level, probability in enumerate(score.probabilities)}
+
+
+def parse_json(data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_REQUEST_BYTES:
+        raise too_large()
+    try:
+        body = strict_json.parse(data.removeprefix(BOM_UTF8))
+    except strict_json.BadJson as error:
+        raise _malformed(f"the body {error}", error.path) from None
+    if not isinstance(body, dict):
+        raise _malformed("the body must be a JSON object")
+    return body
+
+
+def _malformed(message: str, path: FieldPath = ()) -> ScorerError:
+    return ScorerError(Reason.INVALID_REQUEST, [Problem(path, message, "json_invalid")])
+
+
+def too_large() -> ScorerError:
+    return ScorerError(
+        Reason.REQUEST_TOO_LARGE, f"the body is over the limit of {MAX_REQUEST_BYTES} bytes"
+    )

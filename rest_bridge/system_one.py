@@ -111,7 +111,15 @@ REQUEST, RESPONSE = SystemOneRequest, SystemOneResponse
 EXAMPLE: Json = {
     "model": "default",
     "state": "The parcel arrived with a cracked screen.",
-    "questions": {"damaged": {"type": "noul", "instructions": "Was the item damaged?"}},
+    "questions": {
+        "damaged": {"type": "noul", "instructions": "Was the item damaged?"},
+        "team": {
+            "type": "choice",
+            "instructions": "Which team should handle this?",
+            "criteria": {"returns": "Broken or wrong items", "billing": None},
+        },
+        "mood": {"type": "score", "instructions": "How upset?", "criteria": ["calm", "furious"]},
+    },
 }
 
 

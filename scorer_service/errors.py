@@ -5,7 +5,7 @@ import logging
 import re
 import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 FieldPath = tuple[str | int, ...]
 
@@ -46,6 +46,13 @@ class Problem(NamedTuple):
 class ScorerError(Exception):
     """A failed request. The message may quote the caller's names, so it is never logged."""
 
+    reasons: ClassVar[tuple[Reason, ...]] = ()
+
+    def __new__(cls, reason: str, *_: object, **__: object) -> "ScorerError":
+        """Gives the subclass for the reason, so that a caller can catch one kind of failure."""
+        kind = next((c for c in ScorerError.__subclasses__() if reason in c.reasons), cls)
+        return Exception.__new__(kind, reason, *_)
+
     def __init__(
         self,
         reason: str,  # A Reason, or one of the bridge's own: NO_ROUTE, WRONG_METHOD.
@@ -60,6 +67,28 @@ class ScorerError(Exception):
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.problems))
+
+
+class InvalidRequest(ScorerError):
+    reasons = Reason.INVALID_REQUEST, Reason.TOO_MANY_TOKENS, Reason.REQUEST_TOO_LARGE
+
+
+class NotFound(ScorerError):
+    reasons = Reason.UNKNOWN_MODEL, Reason.UNKNOWN_CLASSIFIER
+
+
+class AccessDenied(ScorerError):
+    reasons = Reason.UNAUTHENTICATED, Reason.PERMISSION_DENIED, Reason.INSUFFICIENT_CREDIT
+
+
+class Unavailable(ScorerError):
+    """It is worth trying again later."""
+
+    reasons = Reason.UNAVAILABLE, Reason.OVERLOADED, Reason.RATE_LIMITED
+
+
+class DeadlineExceeded(ScorerError):
+    reasons = Reason.DEADLINE_EXCEEDED, Reason.UPLOAD_TIMEOUT
 
 
 class SetupError(Exception):

@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 # A developer's own settings must not reach the servers under test.
 Settings.model_config["env_file"] = None
 for name in list(os.environ):
-    if name.startswith(("SCORER_", "NECRO_")):
+    if name.startswith(("SCORER_", "NECRO_", "OTEL_")):
         del os.environ[name]
 
 
@@ -113,9 +113,10 @@ def start(model):
 
         def start(store=None, **settings):
             engine = ScriptedEngine()
-            service = stack.enter_context(running(altered(model, engine=engine), store, **settings))
+            own = stack.enter_context(contextlib.ExitStack())
+            service = own.enter_context(running(altered(model, engine=engine), store, **settings))
             stack.callback(lambda: engine.open.set())
-            service.engine = engine
+            service.engine, service.stop = engine, own.close
             return service
 
         yield start

@@ -68,3 +68,21 @@ def test_the_python_clients_retry_and_name_the_reason(folder, start, name):
 
     service.engine.scores = scores
     assert "OUT_OF_MEMORY: full" in run(folder, name, service, KEY).stderr
+
+
+@pytest.mark.parametrize(
+    ("language", "file"),
+    [("go", "scorer.pb.go"), ("java", "EvaluateRequest.java"), ("csharp", "Scorer.cs")],
+)
+def test_stubs_generate_in_other_languages(tmp_path, language, file):
+    command = [program("protoc"), "-Iproto", f"--{language}_out={tmp_path}"]
+    subprocess.run([*command, "scorer_service/v1/scorer.proto"], cwd=ROOT, check=True)
+    assert list(tmp_path.rglob(file))
+
+
+def test_the_readmes_pandas_example(real):
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    env = os.environ | {"SCORER_TARGET": real.target, "SCORER_API_KEY": KEY}
+    check = "\nassert 'torch' not in __import__('sys').modules"
+    output = subprocess.check_output([sys.executable, "-c", code + check], env=env, text=True)
+    assert ("team_answer" in output, len(code.splitlines())) == (True, 10)

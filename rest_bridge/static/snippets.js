@@ -1,5 +1,6 @@
 // A call as a request body, and as code to paste. No snippet holds the key.
-// A question is {id, type, instructions, options: [{name, description}]}.
+// A call is {state, isJson, questions}, and a question {id, type, instructions, options: [{name,
+// description}]}. A classifier has its name as `instructions`, and goes to a route of its own.
 
 // A plain object would move names such as "2" to the front, and merge repeated ones.
 class Pairs {
@@ -8,10 +9,18 @@ class Pairs {
   }
 }
 
-function literal(value, nothing = "null") {
-  if (value === null) return nothing;
+// JSON as it was typed. Parsed here, it would lose its key order and its large numbers.
+class Typed {
+  constructor(text) {
+    this.text = text;
+  }
+}
+
+function literal(value, inPython = false) {
+  if (value === null) return inPython ? "None" : "null";
+  if (value instanceof Typed) return inPython ? `json.loads(${JSON.stringify(value.text)})` : value.text;
   if (typeof value !== "object") return JSON.stringify(value);
-  const inner = (item) => literal(item, nothing);
+  const inner = (item) => literal(item, inPython);
   if (Array.isArray(value)) return `[${value.map(inner).join(", ")}]`;
   const pairs = value instanceof Pairs ? value.pairs : Object.entries(value);
   return `{${pairs.map(([name, item]) => `${inner(name)}: ${inner(item)}`).join(", ")}}`;
@@ -19,21 +28,31 @@ function literal(value, nothing = "null") {
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-function systemOne({ state, questions }) {
-  const asked = questions.map(({ id, type, instructions, options }) => {
-    const criteria = {
-      choice: new Pairs(options.map(({ name, description }) => [name, description])),
-      score: options.map(({ name }) => name),
-      noul: null,
-    }[type];
-    return [id, { type, instructions, criteria }];
-  });
-  return { model: "default", state, questions: new Pairs(asked) };
+function asSystemOne({ id, type, instructions, options }) {
+  const criteria = {
+    choice: new Pairs(options.map(({ name, description }) => [name, description])),
+    score: options.map(({ name }) => name),
+    noul: null,
+  }[type];
+  return [id, { type, instructions, criteria }];
 }
 
-function evaluateRequest({ state, questions }) {
+// One request for the written questions, and one for each classifier.
+export function requests({ state: text, isJson, questions }) {
+  const state = isJson ? new Typed(text) : text;
+  const request = (path, asked, value) => ({ url: new URL(path, location.href).href, asked, value, body: literal(value) });
+  const written = questions.filter(({ type }) => type !== "classifier");
+  const named = questions.filter(({ type }) => type === "classifier");
+  return [
+    request("v1/systemone", written, { model: "default", state, questions: new Pairs(written.map(asSystemOne)) }),
+    ...named.map((one) => request("v1/classify", [one], { state, classifiers: [one.instructions] })),
+  ].filter(({ asked }) => asked.length);
+}
+
+function evaluateRequest({ state, isJson, questions }) {
   const content = (text) => (text === null ? null : { text });
   const asked = questions.map(({ id, type, instructions, options }) => {
+    if (type === "classifier") return { id, classifier: instructions };
     const described = options.map(({ name, description }) => ({ name, description: content(description) }));
     const kind = {
       choice: { choice: { options: described } },
@@ -42,26 +61,27 @@ function evaluateRequest({ state, questions }) {
     }[type];
     return { id, instructions: content(instructions), ...kind };
   });
-  return { state: content(state), questions: asked };
+  return { state: isJson ? { json: state } : content(state), questions: asked };
 }
 
-export const URL_TO_ASK = new URL("v1/systemone", location.href).href;
-export const body = (call) => literal(systemOne(call));
+const curl = ({ url, body }) => `curl ${quoted(url)} \\
+  -H "Authorization: Bearer $SCORER_API_KEY" -H 'Content-Type: application/json' \\
+  -d ${quoted(body)}`;
+
+const python = ({ url, value }) => `body = ${literal(value, true)}
+request = urllib.request.Request(${literal(url)}, json.dumps(body).encode(), headers)
+with urllib.request.urlopen(request, timeout=140) as response:
+    print(json.dumps(json.load(response), indent=2))`;
 
 export const snippets = {
-  curl: (call) => `curl ${quoted(URL_TO_ASK)} \\
-  -H "Authorization: Bearer $SCORER_API_KEY" -H 'Content-Type: application/json' \\
-  -d ${quoted(body(call))}`,
+  curl: (call) => requests(call).map(curl).join("\n"),
 
   python: (call) => `import json, os, urllib.request
 
-body = ${literal(systemOne(call), "None")}
 headers = {"Authorization": "Bearer " + os.environ["SCORER_API_KEY"], "Content-Type": "application/json"}
-request = urllib.request.Request(${literal(URL_TO_ASK)}, json.dumps(body).encode(), headers)
-with urllib.request.urlopen(request, timeout=140) as response:
-    print(json.dumps(json.load(response), indent=2))`,
+${requests(call).map(python).join("\n")}`,
 
-  grpcurl: (call) => `grpcurl ${location.protocol === "https:" ? "" : "-plaintext "}-H "authorization: Bearer $SCORER_API_KEY" \\
+  grpcurl: (call, grpcPort) => `grpcurl ${location.protocol === "https:" ? "" : "-plaintext "}-H "authorization: Bearer $SCORER_API_KEY" \\
   -d ${quoted(literal(evaluateRequest(call)))} \\
-  "\${SCORER_TARGET:-${location.hostname}:50051}" scorer_service.v1.ScorerService/Evaluate`,
+  "\${SCORER_TARGET:-${location.hostname}:${grpcPort}}" scorer_service.v1.ScorerService/Evaluate`,
 };

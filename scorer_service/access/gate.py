@@ -11,9 +11,10 @@ import sqlalchemy as sa
 from scorer_service.access import ledger, recordings
 from scorer_service.access.keyring import Keyring
 from scorer_service.access.keys import Key
-from scorer_service.access.ledger import Charge
+from scorer_service.access.ledger import Account, Charge
 from scorer_service.access.store import Store
 from scorer_service.access.sweep import sweep
+from scorer_service.access.teller import Teller
 from scorer_service.errors import Reason, ScorerError
 
 CLEAN_EVERY_S = 60
@@ -27,6 +28,7 @@ class Gate:
     ) -> None:
         self.authenticate = Keyring(store, api_key).authenticate
         self._store = store
+        self._teller = Teller(store) if store else None
         self._lease_s = lease_s
         self._held: set[Charge] = set()
         self._limited_until: dict[int, float] = {}
@@ -41,12 +43,15 @@ class Gate:
                 task.cancel()
 
     @contextlib.asynccontextmanager
-    async def counting(self, key: Key) -> AsyncIterator[None]:
+    async def counting(self, key: Key, waits: bool = False) -> AsyncIterator[None]:
         """Count a request towards the key's rate, unless the server itself turns it away."""
         if not self._store or key.requests_per_minute is None:
             yield
             return
-        await self._count(self._store, key)
+        while refusal := await self._count(self._store, key):
+            if not waits:
+                raise refusal
+            await asyncio.sleep(refusal.retry_after_s or 0)
         try:
             yield
         except ScorerError as error:
@@ -59,16 +64,17 @@ class Gate:
     @contextlib.asynccontextmanager
     async def reserving(self, key: Key, charge: Charge) -> AsyncIterator[None]:
         """If the block fails or is cancelled, the call costs nothing, even once settled."""
-        if not self._store or key.credit is None:
+        if not self._teller or key.credit is None:
             yield
             return
         self._held.add(charge)
         try:
-            reserve = partial(ledger.reserve, charge=charge, lease_s=self._lease_s)
-            await self._store.run(reserve, key.id)
+            await self._teller.enter(
+                charge, lambda _, account: account.reserve(charge, self._lease_s)
+            )
             yield
         except BaseException:
-            await asyncio.shield(self._release(self._store, charge))
+            await asyncio.shield(self._release(self._teller, charge))
             raise
         finally:
             self._held.discard(charge)
@@ -78,29 +84,31 @@ class Gate:
     ) -> None:
         """`exchange` gives the request and the response, for a key that is recorded."""
 
-        def write(connection: sa.Connection) -> None:
+        def write(connection: sa.Connection, account: Account) -> None:
             if key.credit is not None:
-                ledger.settle(connection, charge)
+                account.settle(charge)
             if key.recorded:
                 recordings.record(connection, charge, *exchange())
 
-        if self._store and (key.credit is not None or key.recorded):
-            await self._store.run(write, key.id)
+        if self._teller and (key.credit is not None or key.recorded):
+            await self._teller.enter(charge, write)
 
-    async def _count(self, store: Store, key: Key) -> None:
+    async def _count(self, store: Store, key: Key) -> ScorerError | None:
         """A refusal is remembered, so that a flood past the rate does not reach the store."""
         if (wait_s := self._limited_until.get(key.id, 0) - time.time()) > 0:
-            raise ledger.rate_limited(key.requests_per_minute, wait_s)
+            return ledger.rate_limited(key.requests_per_minute, wait_s)
         try:
             await store.run(partial(ledger.count_request, key_id=key.id), key.id)
         except ScorerError as error:
-            if error.reason is Reason.RATE_LIMITED:
-                self._limited_until[key.id] = time.time() + (error.retry_after_s or 0)
-            raise
+            if error.reason is not Reason.RATE_LIMITED:
+                raise
+            self._limited_until[key.id] = time.time() + (error.retry_after_s or 0)
+            return error
+        return None
 
-    async def _release(self, store: Store, charge: Charge) -> None:
+    async def _release(self, teller: Teller, charge: Charge) -> None:
         with contextlib.suppress(ScorerError):  # With the store down, the lease lapses.
-            await store.run(partial(ledger.release, charge=charge), charge.key_id)
+            await teller.enter(charge, lambda _, account: account.release(charge))
 
     async def _keep_leases(self) -> None:
         while self._store:

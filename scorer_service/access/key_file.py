@@ -1,16 +1,9 @@
-"""The key that the first start makes when no other exists."""
+"""A new key, and the file in the data folder that holds the first one."""
 
-import contextlib
-import os
 import secrets
-import tempfile
 from pathlib import Path
 
-from scorer_service.access.keys import add_key, all_keys, digest_of
-from scorer_service.access.store import Store
 from scorer_service.errors import SetupError
-
-NAME = "first-start"
 
 
 def new_key() -> str:
@@ -27,31 +20,4 @@ def read_key(data_dir: Path) -> str | None:
         return None
     if not (key := path.read_text("utf-8-sig").strip()):
         raise SetupError(f"{path} is empty; delete it to get a new key")
-    return key
-
-
-def first_start_key(store: Store, data_dir: Path) -> str | None:
-    """Make it if the store has never held a key. Return it while it is in use."""
-    with store.for_command() as connection:
-        if not all_keys(connection):
-            # Another replica may be doing the same.
-            with contextlib.suppress(SetupError), connection.begin_nested():
-                add_key(connection, NAME, _read_or_create_key(data_dir))
-        in_use = {key.digest for key in all_keys(connection) if key.revoked_at is None}
-    key = read_key(data_dir)
-    return key if key and digest_of(key) in in_use else None
-
-
-def _read_or_create_key(data_dir: Path) -> str:
-    data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not key_path(data_dir).exists():
-        # Written at mode 0600 and then linked: it is never readable by others, never half
-        # written, and never replaces the key of a server that started at the same moment.
-        with tempfile.NamedTemporaryFile("w", dir=data_dir) as draft:
-            print(new_key(), file=draft, flush=True)
-            os.fsync(draft.fileno())
-            with contextlib.suppress(FileExistsError):
-                os.link(draft.name, key_path(data_dir))
-    key = read_key(data_dir)
-    assert key is not None
     return key

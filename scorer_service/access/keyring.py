@@ -25,6 +25,8 @@ class Keyring:
             if self._configured and hmac.compare_digest(digest, self._configured.digest):
                 return self._configured
             if key := (await self._stored()).get(digest):
+                if key.has_expired(digest):
+                    raise ScorerError(Reason.UNAUTHENTICATED, "the key has expired")
                 return key
         problem = "the key is missing or wrong; send it as 'Authorization: Bearer <key>'"
         raise ScorerError(Reason.UNAUTHENTICATED, problem)
@@ -46,4 +48,5 @@ class Keyring:
             stored = await self._store.run(all_keys, writes=False)
         except ScorerError as error:
             return error
-        return {key.digest: key for key in stored if key.revoked_at is None}
+        in_use = (key for key in stored if key.revoked_at is None)
+        return {digest: key for key in in_use for digest in (key.digest, key.old_digest) if digest}

@@ -25,6 +25,14 @@ class Key:
     models: Sequence[str] | None = None
     requests_per_minute: int | None = None
     credit: int | None = None
+    expires_at: float | None = None
+    old_digest: str | None = None
+    old_expires_at: float | None = None
+
+    def has_expired(self, digest: str) -> bool:
+        """`digest` is its own, or the one that it had before its last rotation."""
+        ends = self.expires_at, None if digest == self.digest else self.old_expires_at
+        return any(end is not None and end <= time.time() for end in ends)
 
     def allows(self, *model_names: str) -> bool:
         return self.models is None or any(name in self.models for name in model_names)

@@ -1,8 +1,8 @@
-"""Rates and credit. Each function is one transaction, and locks its key's row before all else."""
+"""Rates and credit. Each change locks its key's row before all else."""
 
 import time
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -46,38 +46,78 @@ def rate_limited(requests_per_minute: int | None, wait_s: float) -> ScorerError:
     return ScorerError(Reason.RATE_LIMITED, problem, retry_after_s=wait_s)
 
 
-def reserve(connection: sa.Connection, charge: Charge, lease_s: float) -> None:
-    """Replaces another attempt's reservation. A call that is paid for needs none."""
-    credit = _lock(connection, charge.key_id).credit
-    if not _is_paid(connection, charge):
-        _claim(connection, charge, credit, settled=False, kept_s=lease_s)
+class Account:
+    """A key's credit and some of its charges. However many change, it takes six statements."""
 
+    def __init__(self, connection: sa.Connection, key_id: int, call_ids: Collection[str]) -> None:
+        self._connection, self._key_id = connection, key_id
+        self._credit = self._opening_credit = _lock(connection, key_id).credit
+        self._ours = charges.c.call_id.in_(call_ids)
+        stored = connection.execute(charges.select().where(self._ours)).mappings()
+        self._rows = {row["call_id"]: dict(row) for row in stored}
+        self._now = time.time()
+        self._reserved = reserved_tokens(connection, key_id, self._now)
 
-def settle(connection: sa.Connection, charge: Charge) -> None:
-    """Checks the credit again, so that not even a lapsed lease can overspend."""
-    credit = _lock(connection, charge.key_id).credit
-    if _is_paid(connection, charge):  # Either attempt may be delivered, so neither may undo it.
-        connection.execute(charges.update().where(_of_call(charge)).values(attempt_id=""))
-        return
-    _claim(connection, charge, credit, settled=True, kept_s=SETTLED_KEPT_S)
-    change_key(connection, charge.key_id, credit=keys.c.credit - charge.tokens)
+    def reserve(self, charge: Charge, lease_s: float) -> None:
+        """Replaces another attempt's reservation. A call that is paid for needs none."""
+        if not self._rows.get(charge.call_id, {}).get("settled"):
+            self._claim(charge, settled=False, kept_s=lease_s)
+            self._reserved += charge.tokens * (lease_s > 0)
 
+    def settle(self, charge: Charge) -> None:
+        """Checks the credit again, so that not even a lapsed lease can overspend."""
+        if (row := self._rows.get(charge.call_id)) and row["settled"]:
+            row["attempt_id"] = ""  # Either attempt may be delivered, so neither may undo it.
+        else:
+            self._claim(charge, settled=True, kept_s=SETTLED_KEPT_S)
+            self._spend(charge.tokens)
 
-def release(connection: sa.Connection, charge: Charge) -> None:
-    """Undo this attempt, however far it came, unless another has taken over."""
-    _lock(connection, charge.key_id)
-    delete = charges.delete().where(_of_call(charge), charges.c.attempt_id == charge.attempt_id)
-    if connection.scalar(delete.returning(charges.c.settled)):
-        change_key(connection, charge.key_id, credit=keys.c.credit + charge.tokens)
+    def release(self, charge: Charge) -> None:
+        """Undo this attempt, however far it came, unless another has taken over."""
+        if (row := self._rows.get(charge.call_id)) and row["attempt_id"] == charge.attempt_id:
+            self._reserved -= self._held(self._rows.pop(charge.call_id))
+            self._spend(-charge.tokens * row["settled"])
+
+    def save(self) -> None:
+        self._connection.execute(charges.delete().where(self._ours))
+        if self._rows:
+            self._connection.execute(charges.insert(), list(self._rows.values()))
+        if self._credit != self._opening_credit:
+            change_key(self._connection, self._key_id, credit=self._credit)
+
+    def _claim(self, charge: Charge, settled: bool, kept_s: float) -> None:
+        credit, reserved = self._credit, self._reserved - self._held(self._rows.get(charge.call_id))
+        # Credit is None if the limit was lifted a moment ago.
+        if credit is not None and charge.tokens > credit - reserved:
+            problem = f"the request needs {charge.tokens} tokens, and this key's credit is {credit}"
+            if reserved:
+                problem += f", of which running requests hold {reserved}"
+            raise ScorerError(Reason.INSUFFICIENT_CREDIT, problem)
+        state = {"settled": settled, "expires_at": self._now + kept_s}
+        self._rows[charge.call_id], self._reserved = vars(charge) | state, reserved
+
+    def _held(self, row: dict[str, Any] | None) -> int:
+        return (
+            int(row["tokens"])
+            if row and not row["settled"] and row["expires_at"] > self._now
+            else 0
+        )
+
+    def _spend(self, tokens: int) -> None:
+        if self._credit is not None:
+            self._credit -= tokens
 
 
 def renew(connection: sa.Connection, held: Collection[Charge], lease_s: float) -> None:
     ours = charges.c.call_id.in_([charge.call_id for charge in held]), ~charges.c.settled
-    connection.execute(charges.update().where(*ours).values(expires_at=time.time() + lease_s))
+    # A row that is locked is being settled or released.
+    free = sa.select(charges.c.call_id).where(*ours).with_for_update(skip_locked=True)
+    renewal = charges.update().where(charges.c.call_id.in_(connection.scalars(free).all()))
+    connection.execute(renewal.values(expires_at=time.time() + lease_s))
 
 
-def reserved_tokens(connection: sa.Connection, key_id: int) -> int:
-    live = charges.c.key_id == key_id, ~charges.c.settled, charges.c.expires_at > time.time()
+def reserved_tokens(connection: sa.Connection, key_id: int, now: float) -> int:
+    live = charges.c.key_id == key_id, ~charges.c.settled, charges.c.expires_at > now
     return int(connection.scalar(sa.select(sa.func.sum(charges.c.tokens)).where(*live)) or 0)
 
 
@@ -86,29 +126,6 @@ def forget_expired(connection: sa.Connection) -> int:
     expired = sa.select(charges.c.call_id).where(charges.c.expires_at < time.time())
     ids = connection.scalars(expired.limit(SWEPT_ROWS).with_for_update(skip_locked=True)).all()
     return connection.execute(charges.delete().where(charges.c.call_id.in_(ids))).rowcount
-
-
-def _claim(
-    connection: sa.Connection, charge: Charge, credit: int | None, settled: bool, kept_s: float
-) -> None:
-    connection.execute(charges.delete().where(_of_call(charge)))
-    reserved = reserved_tokens(connection, charge.key_id)
-    # Credit is None if the limit was lifted a moment ago.
-    if credit is not None and charge.tokens > credit - reserved:
-        problem = f"the request needs {charge.tokens} tokens, and this key's credit is {credit}"
-        if reserved:
-            problem += f", of which running requests hold {reserved}"
-        raise ScorerError(Reason.INSUFFICIENT_CREDIT, problem)
-    state = {"settled": settled, "expires_at": time.time() + kept_s}
-    connection.execute(charges.insert().values(**asdict(charge), **state))
-
-
-def _is_paid(connection: sa.Connection, charge: Charge) -> bool:
-    return bool(connection.scalar(sa.select(charges.c.settled).where(_of_call(charge))))
-
-
-def _of_call(charge: Charge) -> sa.ColumnElement[bool]:
-    return charges.c.call_id == charge.call_id
 
 
 def _lock(connection: sa.Connection, key_id: int) -> Any:

@@ -19,6 +19,10 @@ keys = sa.Table(
     sa.Column("credit", sa.BigInteger),
     # When the key's requests so far would have ended at exactly its rate.
     sa.Column("rate_due_at", sa.Double, nullable=False, server_default="0"),
+    sa.Column("expires_at", sa.Double),
+    # The secret before the last rotation, and when its overlap ends.
+    sa.Column("old_digest", sa.String),
+    sa.Column("old_expires_at", sa.Double),
 )
 in_use = keys.c.revoked_at.is_(None)
 sa.Index("keys_name", keys.c.name, unique=True, sqlite_where=in_use, postgresql_where=in_use)

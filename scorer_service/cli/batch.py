@@ -1,27 +1,25 @@
 """scorer batch"""
 
-import asyncio
 import hashlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rest_bridge.shapes import from_content, to_content
+from rest_bridge.shapes import to_content
+from scorer_service.api.answer_columns import ERROR, REVIEW, ROW_FAULTS, cells_for, columns_for
+from scorer_service.api.session import Session
 from scorer_service.atomic_file import replacing
 from scorer_service.cli import files
-from scorer_service.cli.answer_columns import ERROR, PARTS, REVIEW, probability_column
 from scorer_service.cli.batch_progress import SavedProgress
-from scorer_service.cli.common import ModelOption
-from scorer_service.cli.connection import Connection, connect
+from scorer_service.cli.common import ModelOption, connected
 from scorer_service.cli.terminal import print_lines, progress
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
-from scorer_service.rpc.responses import read_answer
 from scorer_service.settings import load_settings
 from scorer_service.tables import writer
 from scorer_service.tables.reader import open_table
@@ -30,7 +28,6 @@ from scorer_service.tables.table import (
     Table,
     Unreadable,
     WholeFloat,
-    cell_text,
     is_blank,
     problem_of,
     state_of,
@@ -38,14 +35,6 @@ from scorer_service.tables.table import (
 from scorer_service.v1 import scorer_pb2 as pb
 
 FINGERPRINTS = "model weights or settings"
-# Faults of one row, and whether a resumed run would meet them again. Any other stops the run.
-ROW_FAULTS = {
-    "INVALID_REQUEST": True,
-    "TOO_MANY_TOKENS": True,
-    "ENGINE_FAILURE": False,
-    "OUT_OF_MEMORY": False,
-    "DEADLINE_EXCEEDED": False,
-}
 
 
 def batch(
@@ -92,7 +81,8 @@ def batch(
         out,
         probabilities,
     )
-    titles = job.titles(with_review=review_below is not None)
+    added = job.added | ({} if review_below is None else {REVIEW: bool}) | {ERROR: str}
+    files.check_added(table, added, out)
     total, digest = job.survey()
     print_lines(table.notes([] if column else table.titles))
 
@@ -105,11 +95,12 @@ def batch(
         if saved.count() and not saved.identity(FINGERPRINTS):
             _admit_unverified(saved, keep_unverified)
         if any(saved.get(row.line) is None for row in table.rows()):
-            asyncio.run(job.score(connect(settings), saved, total))
+            with connected(settings) as session:
+                job.score(session, saved, total)
         if job.survey() != (total, digest):
             raise SetupError(f"{rows} changed during the run")
         with replacing(out) as draft:
-            writer.write_table(draft, titles, job.results(saved, review_below, counts), table)
+            writer.write_table(draft, job.results(saved, review_below, counts), table, added)
             files.check_out(out, rows)
         first_error, finished = saved.first(ERROR), not saved.count(worth_retrying=True)
     except BaseException:
@@ -143,17 +134,13 @@ def _admit_unverified(saved: SavedProgress, allowed: bool) -> None:
     print_lines([f"{doubt} They are kept."])
 
 
-async def _served(connection: Connection) -> Sequence[pb.Model]:
-    return (await connection.channel.models(connection.metadata)).models
-
-
 def _fingerprints(served: Sequence[pb.Model]) -> str:
     """Empty if the server reports none."""
     return " ".join(sorted({model.fingerprint for model in served}))
 
 
-async def _require_same_model(connection: Connection, saved: SavedProgress) -> str:
-    served = await _served(connection)
+def _require_same_model(session: Session, saved: SavedProgress) -> str:
+    served = session.models().models
     if not saved.identity(FINGERPRINTS):  # Any saved answers were admitted as unverified.
         # Progress from before fingerprints at least names its model.
         named = {name for name, *_ in json.loads(saved.identity("model settings") or "[]")}
@@ -174,11 +161,6 @@ def _as_digested(cell: object) -> object:
     return float(cell) if isinstance(cell, WholeFloat) else cell
 
 
-def _options(question: pb.Question) -> list[str]:
-    levels = map(str, range(len(question.score.levels)))
-    return [*(option.name for option in question.choice.options), *levels] or ["yes", "no"]
-
-
 class _Job:
     def __init__(
         self,
@@ -192,17 +174,7 @@ class _Job:
         self._column = column
         self._questions = asked.questions
         self._out = out
-        self._probabilities = probabilities
-        self._added: list[str] = []
-        for question in asked.questions:
-            parts = PARTS if question.HasField("score") else PARTS[:2]
-            self._added += [f"{question.id}_{part}" for part in parts]
-            if probabilities:
-                self._added += [probability_column(question.id, o) for o in _options(question)]
-
-    def titles(self, with_review: bool) -> dict[str, str]:
-        added = [*self._added, *[REVIEW] * with_review, ERROR]
-        return files.output_titles(self._table, added, self._out)
+        self.added = columns_for(asked.questions, probabilities)
 
     def survey(self) -> tuple[int, str]:
         """Read the whole file before any scoring. Return its number of rows, and their digest."""
@@ -216,11 +188,9 @@ class _Job:
             raise SetupError(f"{self._table.path} has no rows below its header")
         return count, digest.hexdigest()
 
-    async def score(
-        self, connecting: AbstractAsyncContextManager[Connection], saved: SavedProgress, total: int
-    ) -> None:
+    def score(self, session: Session, saved: SavedProgress, total: int) -> None:
         def work() -> Iterator[tuple[int, pb.EvaluateRequest]]:
-            for line, cells, _ in self._table.rows():
+            for line, cells, *_ in self._table.rows():
                 if saved.get(line) is None:
                     request = self._request(cells)
                     if isinstance(request, str):
@@ -229,20 +199,24 @@ class _Job:
                     else:
                         yield line, request
 
-        async with connecting as connection:
-            fingerprints = await _require_same_model(connection, saved)
-            with progress(total, saved.count()) as advance:
-                async for line, result in connection.stream(work()):
-                    if not isinstance(result, ScorerError):
-                        saved.add(line, self._answer_cells(result), final=True)
-                    elif result.reason in ROW_FAULTS:
-                        saved.add(line, {ERROR: str(result)}, ROW_FAULTS[result.reason])
-                    else:
-                        raise result
-                    advance(1)
-            if _fingerprints(await _served(connection)) != fingerprints:
-                saved.forget(FINGERPRINTS)
-                raise SetupError("the served model changed during the run")
+        fingerprints, fatal = _require_same_model(session, saved), list[ScorerError]()
+        with progress(total, saved.count()) as advance:
+            # After a fault of the whole run nothing more is sent. What is under way is paid for.
+            for line, result in session.as_they_come(
+                itertools.takewhile(lambda _: not fatal, work())
+            ):
+                if not isinstance(result, ScorerError):
+                    saved.add(line, cells_for(result, self.added), final=True)
+                elif result.reason in ROW_FAULTS:
+                    saved.add(line, {ERROR: str(result)}, ROW_FAULTS[result.reason])
+                else:
+                    fatal.append(result)
+                advance(1)
+        if fatal:
+            raise fatal[0]
+        if _fingerprints(session.models().models) != fingerprints:
+            saved.forget(FINGERPRINTS)
+            raise SetupError("the served model changed during the run")
 
     def _request(self, cells: writer.Cells) -> pb.EvaluateRequest | str:
         """Or why the row cannot be asked about."""
@@ -259,28 +233,10 @@ class _Job:
     ) -> Iterator[tuple[Row, writer.Cells]]:
         for row in self._table.rows():
             result = saved.get(row.line) or {}
-            added = {name: result.get(name) for name in self._added}
+            added = {name: result.get(name) for name in self.added}
             counts["failed" if ERROR in result else "labelled"] += 1
             if review_below is not None:
                 confidences = (result[f"{question.id}_confidence"] for question in self._questions)
                 added[REVIEW] = flag = ERROR in result or min(confidences) < review_below
                 counts["flagged"] += flag
             yield row, {**added, ERROR: result.get(ERROR)}
-
-    def _answer_cells(self, response: pb.EvaluateResponse) -> dict[str, object]:
-        values: list[object] = []
-        for message in response.answers:
-            answer = read_answer(message)
-            if message.HasField("score"):
-                level = cell_text(from_content(message.score.legend[answer.best]))
-                values += [level, round(answer.confidence, 4), round(answer.score, 4)]
-            else:
-                name = (
-                    message.choice.choice
-                    if message.HasField("choice")
-                    else ("yes", "no")[answer.best]
-                )
-                values += [name, round(answer.confidence, 4)]
-            if self._probabilities:
-                values += [round(probability, 6) for probability in answer.probabilities]
-        return dict(zip(self._added, values, strict=True))

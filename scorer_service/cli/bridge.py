@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from scorer_service import tracing
 from scorer_service.address import join_address
 from scorer_service.cli import listeners
 from scorer_service.cli.common import HostOption, MetricsPortOption, PortOption, stop_signal
+from scorer_service.client.channel import Channel, trusted_certificates
 from scorer_service.settings import load_settings
 
 
@@ -22,7 +24,7 @@ def bridge(
 
     async def run() -> None:
         stop, registry = stop_signal(), listeners.start_telemetry()
-        scorer = listeners.remote_channel(settings, upstream)
+        scorer = Channel(upstream, settings.timeout_s, trusted_certificates(settings.tls_ca))
         async with (
             listeners.exposing_metrics(settings, registry) as lines,
             listeners.bridging(settings, scorer, registry, alone=True) as bound_port,
@@ -31,4 +33,5 @@ def bridge(
             print(f"JSON on {url}", *lines, sep="\n", flush=True)
             await stop.wait()
 
-    asyncio.run(run())
+    with tracing.exporting("scorer-bridge"):
+        asyncio.run(run())

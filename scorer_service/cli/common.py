@@ -1,16 +1,18 @@
 """What the verbs share: options, logging, error reporting and shutdown."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, ParamSpec
 
 import typer
 
-from rest_bridge.telemetry import request_log
+from scorer_service.api.session import Session
 from scorer_service.errors import ScorerError, SetupError
+from scorer_service.settings import Settings
 
 P = ParamSpec("P")
 
@@ -34,7 +36,7 @@ MetricsPortOption = Annotated[
 class _LogFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         """A request's line is JSON, and stays so."""
-        return record.getMessage() if record.name == request_log.name else super().format(record)
+        return record.getMessage() if record.name == "scorer_requests" else super().format(record)
 
 
 def command(verb: Callable[P, None]) -> Callable[P, None]:
@@ -56,6 +58,14 @@ def command(verb: Callable[P, None]) -> Callable[P, None]:
             raise typer.Exit(1) from None
 
     return run
+
+
+@contextlib.contextmanager
+def connected(settings: Settings) -> Iterator[Session]:
+    """To SCORER_TARGET, or else to a model that it loads."""
+    with contextlib.closing(Session(settings)) as session:
+        session.models()
+        yield session
 
 
 def stop_signal() -> asyncio.Event:

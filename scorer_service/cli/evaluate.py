@@ -1,16 +1,15 @@
 """scorer eval"""
 
-import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
 
+from scorer_service.api.session import Session
 from scorer_service.atomic_file import replacing
 from scorer_service.cli import files, labelled
-from scorer_service.cli.common import ModelOption
-from scorer_service.cli.connection import Connection, connect
+from scorer_service.cli.common import ModelOption, connected
 from scorer_service.cli.labelled import LabelledRow
 from scorer_service.cli.terminal import print_lines, print_table, progress
 from scorer_service.errors import ScorerError, SetupError
@@ -173,18 +172,11 @@ def _ask(
     for rows, classifier in asked:
         if classifier and len({e.name for row in rows for e in row.examples}) > 1:
             raise SetupError(f"{data} has several questions, and a classifier answers one")
-    connecting = connect(settings)
-
-    async def run() -> list[_Run]:
-        async with connecting as connection:
-            return [await _one_run(connection, data, *each) for each in asked]
-
-    return asyncio.run(run())
+    with connected(settings) as session:
+        return [_one_run(session, data, *each) for each in asked]
 
 
-async def _one_run(
-    connection: Connection, data: Path, rows: list[LabelledRow], classifier: str | None
-) -> _Run:
+def _one_run(session: Session, data: Path, rows: list[LabelledRow], classifier: str | None) -> _Run:
     named = [pb.Question(classifier=classifier)] if classifier else []
     requests = (
         pb.EvaluateRequest(state=row.request.state, questions=named or row.request.questions)
@@ -192,7 +184,7 @@ async def _one_run(
     )
     model_id, classifiers, unseen = "", set(), {}
     with progress(len(rows)) as advance:
-        async for row, result in connection.stream(zip(rows, requests, strict=True)):
+        for row, result in session.as_they_come(zip(rows, requests, strict=True)):
             if isinstance(result, ScorerError):
                 raise SetupError(f"{data}: line {row.examples[0].line}: {result}")
             for example, answer in zip(row.examples, result.answers, strict=True):

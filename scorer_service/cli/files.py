@@ -1,14 +1,14 @@
 """What the verbs that read users' files share."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rest_bridge import system_one
-from rest_bridge.body import parse_json
-from rest_bridge.shapes import Json
+from rest_bridge.shapes import Json, parse_json
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.questions import Request
 from scorer_service.rpc.requests import read_request
@@ -38,8 +38,8 @@ SkipRowsOption = Annotated[
 QuotesOption = Annotated[
     bool | None, typer.Option("--quotes/--no-quotes", help="Whether quotes enclose cells.")
 ]
-ROWS_HELP = "CSV, TSV, xlsx or JSON Lines."
-OUT_HELP = "A new .csv, .tsv, .xlsx or .jsonl file."
+ROWS_HELP = "CSV, TSV, xlsx, Parquet or JSON Lines."
+OUT_HELP = "A new .csv, .tsv, .xlsx, .parquet or .jsonl file."
 QUESTIONS_HELP = (
     'JSON such as {"team": {"type": "choice", "instructions": "Which team?", "criteria": '
     '{"billing": null, "sales": null}}}. The type noul asks yes or no; score lists its levels.'
@@ -105,13 +105,9 @@ def check_out(out: Path, rows: Path) -> None:
         raise SetupError(f"--out must end in {', '.join(writer.SUFFIXES)}, in a folder that exists")
 
 
-def output_titles(table: Table, added: list[str], out: Path) -> dict[str, str]:
+def check_added(table: Table, added: Collection[str], out: Path) -> None:
     if taken := set(map(folded, added)) & set(map(folded, table.titles)):
         raise SetupError(
             f"{table.path} has a column {min(taken)!r}, which the output adds; rename it"
         )
-    titles = {**table.titles, **{name: name for name in added}}
-    if len(titles) < len(table.titles) + len(added):
-        raise SetupError("two of the questions would write the same column; change an id")
-    writer.check_titles(out, titles)
-    return titles
+    writer.check_width(out, len(table.titles) + len(added))

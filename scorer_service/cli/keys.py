@@ -13,6 +13,7 @@ from scorer_service.access import recordings
 from scorer_service.access.key_file import key_path, new_key, read_key
 from scorer_service.access.keys import (
     MAX_CREDIT,
+    Key,
     add_key,
     all_keys,
     change_key,
@@ -21,7 +22,9 @@ from scorer_service.access.keys import (
 )
 from scorer_service.access.ledger import reserved_tokens
 from scorer_service.access.store import Store
+from scorer_service.atomic_file import replacing
 from scorer_service.cli.common import command
+from scorer_service.cli.moments import WHEN_HELP, unix_time
 from scorer_service.cli.terminal import print_table, utc_time
 from scorer_service.errors import SetupError
 from scorer_service.settings import load_settings
@@ -60,14 +63,24 @@ def add(
     record: Annotated[
         bool, typer.Option("--record", help="Keep its requests and answers for 30 days.")
     ] = False,
+    expires: Annotated[str | None, typer.Option(metavar="WHEN", help=WHEN_HELP)] = None,
 ) -> None:
     """Make a key and print it. It is shown only this once. A limit left out does not apply."""
     allowed = [id_.strip() for listed in models or [] for id_ in listed.split(",") if id_.strip()]
     if models and not allowed:
         raise SetupError("--models names no model")
+    expires_at = unix_time(expires) if expires else None
     secret, limits = new_key(), {"credit": credit, "requests_per_minute": requests_per_minute}
     with opened_store() as connection:
-        add_key(connection, name, secret, record, models=allowed or None, **limits)
+        add_key(
+            connection,
+            name,
+            secret,
+            record,
+            models=allowed or None,
+            expires_at=expires_at,
+            **limits,
+        )
     typer.echo(secret)
 
 
@@ -78,13 +91,17 @@ def list_keys(
 ) -> None:
     """Show each key's limits and credit. SCORER_API_KEY is not stored, so it is not listed."""
     with opened_store(writes=False) as connection:
-        listed = [(key, reserved_tokens(connection, key.id)) for key in all_keys(connection)]
+        listed = [
+            (key, reserved_tokens(connection, key.id, time.time())) for key in all_keys(connection)
+        ]
     if as_json:
         entries = [
             {
                 "name": key.name,
                 "created": utc_time(key.created_at),
                 "revoked": key.revoked_at and utc_time(key.revoked_at),
+                "expires": key.expires_at and utc_time(key.expires_at),
+                "overlap_ends": key.old_expires_at and utc_time(key.old_expires_at),
                 "credit": key.credit,
                 "reserved": reserved,
                 "requests_per_minute": key.requests_per_minute,
@@ -98,7 +115,7 @@ def list_keys(
     rows = (
         [
             key.name,
-            "revoked" if key.revoked_at else "recorded" if key.recorded else "active",
+            _status(key),
             "no limit" if key.credit is None else str(key.credit),
             str(reserved),
             str(key.requests_per_minute or "no limit"),
@@ -107,6 +124,59 @@ def list_keys(
         for key, reserved in listed
     )
     print_table(["name", "status", "credit", "reserved", "per minute", "models"], rows)
+
+
+def _status(key: Key) -> str:
+    if key.revoked_at or key.has_expired(key.digest):
+        return "revoked" if key.revoked_at else "expired"
+    status = "recorded" if key.recorded else "active"
+    return f"{status} until {utc_time(key.expires_at)}" if key.expires_at else status
+
+
+@app.command()
+@command
+def rotate(
+    name: Name,
+    overlap: Annotated[
+        str, typer.Option(metavar="WHEN", help=f"When the present secret ends. {WHEN_HELP}")
+    ] = "24h",
+    expires: Annotated[
+        str | None,
+        typer.Option(metavar="WHEN", help="When the key ends.", show_default="as before"),
+    ] = None,
+) -> None:
+    """Give a key a new secret, and print it. Its name, limits, credit and recordings stay."""
+    secret, ends_at = new_key(), unix_time(overlap)
+    with opened_store() as connection:
+        key = find_key(connection, name)
+        if key.has_expired(key.digest) and not expires:
+            raise SetupError(f"{name} has expired; say with --expires how long it should last now")
+        change_key(
+            connection,
+            key.id,
+            digest=digest_of(secret),
+            expires_at=unix_time(expires) if expires else key.expires_at,
+            old_digest=key.digest,
+            old_expires_at=min(ends_at, key.expires_at or ends_at),
+        )
+    typer.echo(secret)
+    data_dir = load_settings().data_dir
+    if digest_of(read_key(data_dir) or "") == key.digest:
+        with replacing(key_path(data_dir)) as draft:
+            draft.touch(mode=0o600)
+            draft.write_text(f"{secret}\n")
+
+
+@app.command()
+@command
+def expire(
+    name: Name, when: Annotated[str, typer.Argument(help=f"{WHEN_HELP} Or the word never.")]
+) -> None:
+    """Set when a key ends."""
+    expires_at = None if when == "never" else unix_time(when)
+    with opened_store() as connection:
+        change_key(connection, find_key(connection, name).id, expires_at=expires_at)
+    typer.echo(f"{name} expires {f'at {utc_time(expires_at)}' if expires_at else 'never'}")
 
 
 @app.command()

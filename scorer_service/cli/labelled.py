@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from scorer_service.cli.answer_columns import added_columns, answer_column
+from scorer_service.api.answer_columns import added_columns, answer_column
 from scorer_service.cli.files import QUESTIONS_HELP, checked_request, load_questions
 from scorer_service.errors import SetupError
 from scorer_service.quality.examples import Example
@@ -134,7 +134,7 @@ def read_labelled(
 
 
 def _json_entries(path: Path, options: ReadOptions) -> Iterator[_Entry]:
-    for line, cells, _ in open_table(path, options).rows():
+    for line, cells, *_ in open_table(path, options).rows():
         if problem := problem_of(cells, "state", "questions", "expected"):
             yield _Entry(line, None, None, {}, problem)
             continue
@@ -168,7 +168,7 @@ def _table_entries(
     if text in not_text:
         raise SetupError(f"--column {column} holds labels; name the column with the text")
     notes += table.notes([] if text else [key for key in table.titles if key not in not_text])
-    for line, cells, _ in table.rows():
+    for line, cells, *_ in table.rows():
         rest = {key: cell for key, cell in cells.items() if key not in not_text}
         expected = {
             id_: next((cells[key] for key in keys if not is_blank(cells.get(key))), None)

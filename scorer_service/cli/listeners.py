@@ -32,25 +32,24 @@ def server_tls(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-def remote_channel(settings: Settings, target: str) -> Channel:
-    if not settings.tls_ca:
-        return Channel(target, settings.timeout_s)
-    with _explained("SCORER_TLS_CA must be a PEM file of certificates"):
-        ssl.create_default_context(cafile=settings.tls_ca)
-    return Channel(target, settings.timeout_s, settings.tls_ca.read_bytes())
-
-
 def url(settings: Settings, address: str) -> str:
     return f"{'https' if settings.tls_cert else 'http'}://{address}"
 
 
 @contextlib.asynccontextmanager
 async def bridging(
-    settings: Settings, channel: Channel, registry: CollectorRegistry, *, alone: bool
+    settings: Settings,
+    channel: Channel,
+    registry: CollectorRegistry,
+    *,
+    alone: bool,
+    grpc_port: int | None = None,
 ) -> AsyncIterator[int]:
     """Serve JSON, and yield the port. Beside a scorer, requests that reach it are logged there."""
     reporter = telemetry.Reporter(registry, log_forwarded=alone)
-    application = app.make_app(channel, reporter, settings.upload_timeout_s)
+    application = app.make_app(
+        channel, reporter, settings.upload_timeout_s, str(grpc_port or channel.port)
+    )
     async with (
         contextlib.aclosing(channel),
         _listening(application, settings, settings.port, "JSON", "--port") as port,

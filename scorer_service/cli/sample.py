@@ -8,9 +8,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from scorer_service.api.answer_columns import PARTS, answer_column
 from scorer_service.atomic_file import replacing
 from scorer_service.cli import files
-from scorer_service.cli.answer_columns import answer_column
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.terminal import print_lines, progress
 from scorer_service.cli.unlabelled import UnlabelledRow, read_unlabelled
@@ -60,8 +60,8 @@ def sample(
     )
     most = max(rows * POOL_FOR_EACH, SMALLEST_POOL)
     table, pool = read_unlabelled(source, asked, column, options, most)
-    added = [name for id_ in asked for name in (answer_column(id_), f"{id_}_confidence")]
-    titles = files.output_titles(table, added, out)
+    added = {f"{id_}_{part}": PARTS[part] for id_ in asked for part in ("answer", "confidence")}
+    files.check_added(table, added, out)
     print_lines(table.notes([] if column else table.titles))
     served = load_model(settings)
 
@@ -78,7 +78,7 @@ def sample(
         for row, answers in picked
     )
     with replacing(out) as draft:
-        writer.write_table(draft, titles, cells, table)
+        writer.write_table(draft, cells, table, added)
         files.check_out(out, source)
     print_lines(
         [

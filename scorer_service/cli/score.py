@@ -1,15 +1,12 @@
 """scorer score"""
 
-import asyncio
 from typing import Annotated
 
 import typer
 
 from rest_bridge import classify, decisions, openai_decisions, system_one
-from rest_bridge.body import parse_json
-from rest_bridge.shapes import Format, located
-from scorer_service.cli.common import ModelOption
-from scorer_service.cli.connection import connect
+from rest_bridge.shapes import Format, located, parse_json
+from scorer_service.cli.common import ModelOption, connected
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.settings import load_settings
 
@@ -32,12 +29,6 @@ def score(
     if decisions.is_openai_body(body):
         format_ = openai_decisions
     request = format_.to_rpc(body)
-    connection = connect(load_settings(model=model))
-
-    async def run() -> str:
-        async with connection as (channel, metadata):
-            with located(format_, request):
-                response = await channel.evaluate(request, metadata)
-        return format_.from_rpc(body, response).model_dump_json(indent=2)
-
-    typer.echo(asyncio.run(run()).encode())
+    with connected(load_settings(model=model)) as session, located(format_, request):
+        response = session.evaluate(request).result()
+    typer.echo(format_.from_rpc(body, response).model_dump_json(indent=2).encode())

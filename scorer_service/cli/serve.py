@@ -11,8 +11,10 @@ from typing import Annotated
 import typer
 
 from rest_bridge import system_one
+from scorer_service import tracing
+from scorer_service.access.first_start import first_start_key
 from scorer_service.access.gate import Gate
-from scorer_service.access.key_file import first_start_key, key_path
+from scorer_service.access.key_file import key_path
 from scorer_service.access.store import Store
 from scorer_service.address import join_address, local_address
 from scorer_service.cli import listeners
@@ -56,6 +58,7 @@ async def _serve(
     settings: Settings, model: ServedModel, gate: Gate, key: str | None, with_rest: bool
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(tracing.exporting("scorer"))
         await stack.enter_async_context(model.running())
         stop, registry = stop_signal(), listeners.start_telemetry()
         scorer = await stack.enter_async_context(serving(model, gate, settings, registry))
@@ -67,7 +70,9 @@ async def _serve(
             lines.append(f"The API key is in {key_path(settings.data_dir)}")
         if with_rest:
             channel = Channel(scorer.local_target, settings.timeout_s)
-            bridge = listeners.bridging(settings, channel, registry, alone=False)
+            bridge = listeners.bridging(
+                settings, channel, registry, alone=False, grpc_port=scorer.port
+            )
             port = await stack.enter_async_context(bridge)
             lines.insert(1, f"JSON on {listeners.url(settings, join_address(settings.host, port))}")
             page = listeners.url(settings, local_address(settings.host, port))
@@ -89,7 +94,8 @@ def _curl_line(settings: Settings, port: int, model_id: str, key: str | None) ->
         header = f'"Authorization: Bearer ${{{name}:?export your key first}}"'
     else:
         header = f'"Authorization: Bearer $(cat {shlex.quote(str(key_path(settings.data_dir)))})"'
-    body = system_one.EXAMPLE | {"model": model_id}
+    damaged = {"damaged": system_one.EXAMPLE["questions"]["damaged"]}
+    body = system_one.EXAMPLE | {"model": model_id, "questions": damaged}
     url = listeners.url(settings, local_address(settings.host, port)) + "/v1/systemone"
     return (
         f"curl {shlex.quote(url)} -H {header} -H 'Content-Type: application/json' "

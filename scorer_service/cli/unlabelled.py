@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rest_bridge.shapes import Json
-from scorer_service.cli.answer_columns import added_columns
+from scorer_service.api.answer_columns import added_columns
 from scorer_service.cli.files import checked_request
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import state_digest

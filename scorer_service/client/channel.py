@@ -1,13 +1,15 @@
 """A connection to a scorer. Every failure leaves here as a ScorerError."""
 
+import ssl
 from collections.abc import Awaitable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import grpc
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
-from scorer_service.errors import Reason, ScorerError
+from scorer_service.errors import Reason, ScorerError, SetupError
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.v1 import scorer_pb2 as pb
 from scorer_service.v1 import scorer_pb2_grpc
@@ -32,6 +34,7 @@ OPTIONS = [
 class Channel:
     def __init__(self, target: str, timeout_s: float, trusted: bytes | None = None) -> None:
         """With `trusted` certificates, the connection uses TLS."""
+        self.port = target.rpartition(":")[2]
         self._timeout_s = timeout_s + DEADLINE_MARGIN_S
         if trusted:
             credentials = grpc.ssl_channel_credentials(trusted)
@@ -44,16 +47,14 @@ class Channel:
         await self._channel.close(None)
 
     async def evaluate(
-        self, request: pb.EvaluateRequest, metadata: Metadata
+        self, request: pb.EvaluateRequest, metadata: Metadata, timeout_s: float | None = None
     ) -> pb.EvaluateResponse:
-        if (
-            size := request.ByteSize()
-        ) > MAX_REQUEST_BYTES:  # Numbers such as 1e15 grow on the way.
-            problem = f"the request has {size} bytes; the limit is {MAX_REQUEST_BYTES}"
-            raise ScorerError(Reason.REQUEST_TOO_LARGE, problem)
-        return await _result(
-            self._stub.Evaluate(request, metadata=metadata, timeout=self._timeout_s)
-        )
+        check_size(request)
+        timeout_s = timeout_s or self._timeout_s
+        return await _result(self._stub.Evaluate(request, metadata=metadata, timeout=timeout_s))
+
+    def open_stream(self, metadata: Metadata) -> Any:
+        return self._stub.EvaluateStream(metadata=metadata)
 
     async def models(self, metadata: Metadata, with_questions: bool = False) -> pb.ModelsResponse:
         request = pb.ModelsRequest(with_questions=with_questions)
@@ -65,15 +66,33 @@ class Channel:
         return await _result(self._stub.Health(pb.HealthRequest(), timeout=QUICK_CALL_TIMEOUT_S))
 
 
+def trusted_certificates(path: Path | None) -> bytes | None:
+    if path is None:
+        return None
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise SetupError(
+            f"SCORER_TLS_CA must be a PEM file of certificates: {error.strerror}"
+        ) from None
+    return path.read_bytes()
+
+
+def check_size(request: pb.EvaluateRequest) -> None:
+    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:  # Numbers such as 1e15 grow on the way.
+        problem = f"the request has {size} bytes; the limit is {MAX_REQUEST_BYTES}"
+        raise ScorerError(Reason.REQUEST_TOO_LARGE, problem)
+
+
 async def _result(call: Awaitable[T]) -> T:
     """Cancelling the awaiting task cancels the call."""
     try:
         return await call
     except grpc.aio.AioRpcError as error:
-        raise _explained(error) from None
+        raise explained(error) from None
 
 
-def _explained(error: grpc.aio.AioRpcError) -> ScorerError:
+def explained(error: grpc.aio.AioRpcError) -> ScorerError:
     info = error_details_pb2.ErrorInfo()
     fields = error_details_pb2.BadRequest()
     retry = error_details_pb2.RetryInfo()

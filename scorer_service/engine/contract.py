@@ -56,6 +56,7 @@ class Trace:
     """What a request cost. The engine fills it in as it goes, so it holds after a failure too."""
 
     request_id: str = "-"
+    bulk: bool = False  # Set by the caller: it yields to requests that are not.
     queue_s: float = 0
     compute_s: float = 0
     computed_tokens: int = 0

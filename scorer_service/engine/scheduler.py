@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 # A job that runs out of memory in chunks this small has no room for its own keys and values.
 SMALLEST_CHUNK_TOKENS = 16
+# Bulk work yields to single requests, but gets its sure share once it has waited this long.
+BULK_PATIENCE_S = 10
 
 
 class Runner(Protocol):
@@ -70,8 +72,7 @@ class Scheduler:
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
     ) -> list[PromptResult]:
-        job = Job(prompts, namespace, trace)
-        arrived = time.monotonic() - job.trace.queue_s - job.trace.compute_s  # It may be in use.
+        job, arrived = Job(prompts, namespace, trace), time.monotonic()
         if self._closed:
             raise ScorerError(Reason.UNAVAILABLE, "the engine has stopped")
         self._arrivals.put(job)
@@ -111,6 +112,9 @@ class Scheduler:
     def _step(self) -> None:
         if remaining := self._retire_finished():
             neglected = min(remaining, key=lambda job: job.waiting_since)
+            if time.monotonic() - neglected.waiting_since < BULK_PATIENCE_S:
+                remaining = {j: n for j, n in remaining.items() if not j.trace.bulk} or remaining
+                neglected = min(remaining, key=lambda job: job.waiting_since)
             shares = share_chunk(remaining, self._batch_tokens, neglected)
             self._run({job: min(share, self._active[job]) for job, share in shares.items()})
             for job in shares:

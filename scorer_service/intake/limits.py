@@ -8,3 +8,5 @@ MAX_LEVELS = 10
 MAX_DISTINCT_TOKENS = 2**20
 # A larger request costs enough to read that it waits for its turn, apart from the small ones.
 SMALL_REQUEST_BYTES = 2**15
+# The requests of one stream that a server holds at once.
+STREAM_WINDOW = 256

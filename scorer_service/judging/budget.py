@@ -23,9 +23,11 @@ class Budget:
         self._total = self._distinct = 0
         self._counted: set[int] = set()  # By identity, as comparing states is slow.
 
-    def too_long(self, field: str) -> ScorerError:
-        problem = f"is over {self._sequence_limit} tokens, the limit for this model's context"
-        return ScorerError(Reason.TOO_MANY_TOKENS, f"the text {problem}", field)
+    def too_long(self, field: str, at_least: int) -> ScorerError:
+        problem = f"the limit for this model's context is {self._sequence_limit}"
+        return ScorerError(
+            Reason.TOO_MANY_TOKENS, f"the text has at least {at_least} tokens; {problem}", field
+        )
 
     def check_length(self, index: int, prompt: Prompt, state_alone: Callable[[], int]) -> None:
         """`state_alone` gives the length of a prompt with the state and no question."""

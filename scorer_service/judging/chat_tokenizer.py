@@ -23,6 +23,7 @@ ANCHOR = "a"
 SLICE_CHARS = 2**15
 # Far more than a cut between two slices can add.
 CUT_TOKENS = 64
+FAR = 4  # Up to this many times the limit, a refusal gives the exact count.
 
 
 class ChatTokenizer:
@@ -75,11 +76,14 @@ class ChatTokenizer:
         )
         return [tuple(encoding.ids[self._anchor_tokens :]) for encoding in encodings]
 
-    def far_exceeds(self, text: str, limit: int) -> bool:
-        """Counts in slices and stops early. Whole, 2 MiB of text take hundreds of MB."""
+    def far_past(self, text: str, limit: int) -> int | None:
+        """At least how many tokens it has, if it is so far past the limit that counting stopped.
+
+        Whole, 2 MiB of text would take hundreds of MB.
+        """
         starts = range(0, len(text) - SLICE_CHARS, SLICE_CHARS)
         counts = (len(self.parts([text[at : at + SLICE_CHARS]])[0]) - CUT_TOKENS for at in starts)
-        return any(total > limit for total in itertools.accumulate(counts))
+        return next((total for total in itertools.accumulate(counts) if total > FAR * limit), None)
 
     def closing(self, text: str, answer: str) -> TokenIds:
         """Our own text, starting with punctuation; the end of the turn; the start of the answer."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
@@ -81,7 +82,8 @@ def _checked(engine: VllmEngine, step: Callable[[VllmEngine], Awaitable[T]]) -> 
             return await step(engine)
 
     try:
-        return asyncio.run(run())
+        with ThreadPoolExecutor(1) as thread:  # This one may run an event loop, as in a notebook.
+            return thread.submit(asyncio.run, run()).result()
     except ScorerError as error:
         problem = str(error)
     except TimeoutError:

@@ -15,7 +15,6 @@ from scorer_service.address import join_address, local_address
 from scorer_service.errors import SetupError
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.rpc.handlers import SERVICE_NAME, service_handler
-from scorer_service.rpc.servicer import Servicer
 from scorer_service.rpc.telemetry import Telemetry
 from scorer_service.service.pipeline import Pipeline
 from scorer_service.service.readiness import Readiness
@@ -64,10 +63,14 @@ async def serving(
     telemetry = Telemetry(registry or CollectorRegistry())
     telemetry.watch("serving", "1 while requests are accepted.", lambda: readiness.serving)
     telemetry.watch("requests_running", "Requests admitted.", lambda: readiness.running)
-    telemetry.watch("tokens_queued", "Their tokens.", lambda: pipeline.queued_tokens.held)
+    telemetry.watch(
+        "tokens_queued",
+        "Their tokens.",
+        lambda: pipeline.queued_tokens.held + pipeline.bulk_tokens.held,
+    )
 
     server = grpc.aio.server(options=OPTIONS)
-    server.add_generic_rpc_handlers([service_handler(Servicer(pipeline), telemetry, settings)])
+    server.add_generic_rpc_handlers([service_handler(pipeline, telemetry, settings)])
     health_pb2_grpc.add_HealthServicer_to_server(standard_health, server)
     names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)

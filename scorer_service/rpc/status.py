@@ -1,13 +1,18 @@
 """Reasons to gRPC statuses."""
 
 import datetime
+import logging
 from typing import NoReturn
 
 import grpc
+from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from scorer_service.errors import Reason, ScorerError
+from scorer_service.errors import Reason, ScorerError, log_fault
+from scorer_service.service.call import Call
+
+logger = logging.getLogger(__name__)
 
 ERROR_DOMAIN = "scorer-service"
 # Past about 8 KiB of encoded trailers, a client loses the real status.
@@ -31,6 +36,18 @@ CODES: dict[str, grpc.StatusCode] = {
     Reason.ENGINE_FAILURE: grpc.StatusCode.INTERNAL,
     Reason.INTERNAL: grpc.StatusCode.INTERNAL,
 }
+
+
+NOT_A_MESSAGE = "the request is not a valid message of this method's type"
+
+
+def as_failure(error: Exception, call: Call) -> ScorerError:
+    if isinstance(error, ScorerError):
+        return error
+    if isinstance(error, DecodeError):
+        return ScorerError(Reason.INVALID_REQUEST, NOT_A_MESSAGE)
+    log_fault(logger, error, call.trace.request_id)
+    return ScorerError(Reason.INTERNAL, "the server failed; see its log")
 
 
 async def abort(

@@ -49,7 +49,7 @@ class Telemetry:
 
     def report(self, method: str, call: Call, status: str, seconds: float) -> None:
         self._requests.labels(method, status).inc()
-        if method != "Evaluate":
+        if not method.startswith("Evaluate"):
             return
         if call.stamp_rejected:
             self._report_rejected_stamp()

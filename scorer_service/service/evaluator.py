@@ -1,5 +1,7 @@
 """Answers a request in two steps: plan it, which fixes its cost, then score it."""
 
+import asyncio
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -47,8 +49,8 @@ class Evaluator:
         plain = self.readouts.plain
         written = [question for question in request.questions if isinstance(question, Question)]
         budget.check_distinct(sum(map(plain.fewest_tokens, written)))
-        if plain.tokenizer.far_exceeds(state.text, self.limits.sequence):
-            raise budget.too_long("state")
+        if tokens := plain.tokenizer.far_past(state.text, self.limits.sequence):
+            raise budget.too_long("state", tokens)
 
         questions = []
         for index, question in enumerate(request.questions):
@@ -56,8 +58,8 @@ class Evaluator:
                 item = self._plan_classifier(
                     question, state, fits, f"questions[{index}].classifier"
                 )
-            elif plain.tokenizer.far_exceeds(question_part(question), self.limits.sequence):
-                raise budget.too_long(f"questions[{index}]")
+            elif tokens := plain.tokenizer.far_past(question_part(question), self.limits.sequence):
+                raise budget.too_long(f"questions[{index}]", tokens)
             elif request.readout:
                 item = self._plan_unfitted(question, state, request.readout)
             else:
@@ -84,19 +86,23 @@ class Evaluator:
         ]
 
     async def run(self, plan: Plan, namespace: str, trace: Trace | None = None) -> Results:
-        """The encoder goes first: it is quick, and its results are often cached."""
-        pairs: list[tuple[Prompt, PromptResult]] = []
-        if plan.encoded and (encoder := self.readouts.encoder):
-            encoded = await encoder.engine.score(plan.encoded, namespace, trace)
-            pairs += zip(plan.encoded, encoded, strict=True)
-        if plan.prompts:
-            results = await self.engine.score(plan.prompts, namespace, trace)
+        async def run_on(
+            engine: Engine, prompts: list[Prompt]
+        ) -> list[tuple[Prompt, PromptResult]]:
+            results = await engine.score(prompts, namespace, trace) if prompts else []
             if not all(math.isfinite(value) for result in results for value in result.log_probs):
                 raise ScorerError(
                     Reason.ENGINE_FAILURE, "the model gave a score that is not finite"
                 )
-            pairs += zip(plan.prompts, results, strict=True)
-        return Results(pairs)
+            return list(zip(prompts, results, strict=True))
+
+        if not plan.encoded or not (encoder := self.readouts.encoder):
+            return Results(await run_on(self.engine, plan.prompts))
+        if not plan.prompts:
+            return Results(await run_on(encoder.engine, plan.encoded))
+        # Both at once, so that a request does not wait twice for a neighbour's chunk.
+        both = run_on(encoder.engine, plan.encoded), run_on(self.engine, plan.prompts)
+        return Results(itertools.chain(*await asyncio.gather(*both)))
 
     async def aclose(self) -> None:
         await self.engine.aclose()

@@ -5,15 +5,17 @@ import contextlib
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
+from scorer_service import tracing
 from scorer_service.access.gate import Gate
 from scorer_service.access.keys import Key, digest_of
 from scorer_service.access.ledger import Charge
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.intake.allowance import Allowance
 from scorer_service.intake.limits import SMALL_REQUEST_BYTES
+from scorer_service.intake.line import Line
 from scorer_service.intake.turns import Turns
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Request
@@ -29,6 +31,7 @@ Response = TypeVar("Response")
 REQUEST_OVERHEAD_BYTES = 4096
 # With no answer for this long, a caller who gives up may have met an engine that hangs.
 SILENCE_S = 10
+TRACED = ("queue_s", "compute_s", "computed_tokens", "cached_tokens")
 
 
 class Submission(Protocol[Response]):
@@ -55,7 +58,9 @@ class Pipeline:
         self._gate = gate
         self._timeout_s = settings.timeout_s
         self.queued_bytes = Allowance(settings.queue_bytes, "bytes")
-        self.queued_tokens = Allowance(settings.queue_tokens or model.queue_tokens, "tokens")
+        queue_tokens = settings.queue_tokens or model.queue_tokens
+        self.queued_tokens = Allowance(queue_tokens, "tokens")
+        self.bulk_tokens = Line(queue_tokens // 2)  # Apart, so that it never fills the queue.
         self._small, self._large = Turns(), Turns()
         self._answered_at = time.monotonic()
         self._asked = Counter[tuple[int, int]]()  # The questions that admitted requests begin with.
@@ -67,16 +72,45 @@ class Pipeline:
         return key
 
     async def answer(self, submission: Submission[Response], key: Key, call: Call) -> Response:
+        """Refuses at once what it has no room for."""
         self._authorise(submission.model, key)
         with self.readiness.working(), self.queued_bytes.share(key.id) as hold_bytes:
             hold_bytes(submission.size_bytes + REQUEST_OVERHEAD_BYTES)
-            try:
-                async with asyncio.timeout(self._timeout_s), self._gate.counting(key):
-                    return await self._plan_and_score(submission, key, call)
-            except TimeoutError:
-                self.readiness.doubt_engine()
-                problem = f"the request was not answered within {self._timeout_s:g} seconds"
-                raise ScorerError(Reason.DEADLINE_EXCEEDED, problem) from None
+            async with self._deadline(), self._gate.counting(key):
+                plan = await self._plan(submission, key, call)
+                with (
+                    self._new_tokens(plan, key) as tokens,
+                    self.queued_tokens.share(key.id) as hold,
+                ):
+                    hold(tokens)
+                    return await self._score_and_settle(submission, plan, key, call)
+
+    async def answer_in_bulk(
+        self, submission: Submission[Response], key: Key, call: Call, admitted: Callable[[], None]
+    ) -> Response:
+        """Waits for the key's rate and for room, and then calls `admitted`."""
+        self._authorise(submission.model, key)
+        async with self._gate.counting(key, waits=True):
+            plan = await self._plan(submission, key, call)
+            with self._new_tokens(plan, key) as tokens:
+                await self.bulk_tokens.take(tokens)
+                try:
+                    admitted()
+                    with self.readiness.working():
+                        async with self._deadline():
+                            return await self._score_and_settle(submission, plan, key, call)
+                finally:
+                    self.bulk_tokens.give_back(tokens)
+
+    @contextlib.asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                yield
+        except TimeoutError:
+            self.readiness.doubt_engine()
+            problem = f"the request was not answered within {self._timeout_s:g} seconds"
+            raise ScorerError(Reason.DEADLINE_EXCEEDED, problem) from None
 
     def _authorise(self, name: str, key: Key) -> None:
         model = self.model
@@ -87,31 +121,35 @@ class Pipeline:
             problem = f"this key may use only {', '.join(key.models or ())}"
             raise ScorerError(Reason.PERMISSION_DENIED, problem, "model")
 
-    async def _plan_and_score(
-        self, submission: Submission[Response], key: Key, call: Call
-    ) -> Response:
+    async def _plan(self, submission: Submission[Response], key: Key, call: Call) -> Plan:
         turns = self._large if submission.size_bytes > SMALL_REQUEST_BYTES else self._small
-        plan = await turns.run(key.id, lambda: self.model.evaluator.plan(submission.read()))
+        with tracing.span("plan"):
+            plan = await turns.run(key.id, lambda: self.model.evaluator.plan(submission.read()))
         call.input_tokens = plan.input_tokens
-        charge = Charge(call.id, uuid.uuid4().hex, key.id, call.trace.request_id, plan.input_tokens)
-        with self._admitting(plan, key):
-            async with self._gate.reserving(key, charge):
-                answers = await self._score(plan, key, call)
-                response = submission.respond(self.model.id, plan, answers)
-                await self._gate.settle(key, charge, lambda: submission.serialised(response))
-        return response
+        return plan
 
     @contextlib.contextmanager
-    def _admitting(self, plan: Plan, key: Key) -> Iterator[None]:
+    def _new_tokens(self, plan: Plan, key: Key) -> Iterator[int]:
+        """What it adds to the engine's work, given the questions that other requests begin with."""
         asked = Counter((key.id, question) for question in plan.question_tokens)
-        new = (n for q, n in plan.question_tokens.items() if (key.id, q) not in self._asked)
-        with self.queued_tokens.share(key.id) as hold:
-            hold(plan.distinct_tokens + sum(new))
-            self._asked += asked
-            try:
-                yield
-            finally:
-                self._asked -= asked
+        new = sum(n for q, n in plan.question_tokens.items() if (key.id, q) not in self._asked)
+        self._asked += asked
+        try:
+            yield plan.distinct_tokens + new
+        finally:
+            self._asked -= asked
+
+    async def _score_and_settle(
+        self, submission: Submission[Response], plan: Plan, key: Key, call: Call
+    ) -> Response:
+        charge = Charge(call.id, uuid.uuid4().hex, key.id, call.trace.request_id, plan.input_tokens)
+        async with self._gate.reserving(key, charge):
+            with tracing.span("engine") as attributes:
+                answers = await self._score(plan, key, call)
+                attributes |= {f"scorer.{name}": getattr(call.trace, name) for name in TRACED}
+            response = submission.respond(self.model.id, plan, answers)
+            await self._gate.settle(key, charge, lambda: submission.serialised(response))
+        return response
 
     async def _score(self, plan: Plan, key: Key, call: Call) -> list[Answer]:
         namespace = digest_of(f"cache {key.digest}")  # It can leave the process, as a cache salt.

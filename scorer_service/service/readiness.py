@@ -29,11 +29,14 @@ class Readiness:
     def serving(self) -> bool:
         return not (self._broken or self._draining)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def require_serving(self) -> None:
         if not self.serving:
             problem = "the server is shutting down" if self._draining else "the model is failing"
             raise ScorerError(Reason.UNAVAILABLE, problem, retry_after_s=1)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        self.require_serving()
         self.running += 1
         self._idle.clear()
         try:

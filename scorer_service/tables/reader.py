@@ -15,6 +15,7 @@ from scorer_service.tables.records import Record, Records, text_readings, top_re
 from scorer_service.tables.table import (
     DELIMITED,
     JSON_LINES,
+    PARQUET,
     WORKBOOKS,
     ReadOptions,
     Row,
@@ -23,7 +24,6 @@ from scorer_service.tables.table import (
     is_blank,
     unnamed,
 )
-from scorer_service.tables.workbook import read_sheet
 
 
 class _Layout(NamedTuple):
@@ -40,9 +40,15 @@ class _Layout(NamedTuple):
 def open_table(path: Path, options: ReadOptions, known: Sequence[str] = ()) -> Table:
     """The header is the first row with the most of the `known` columns."""
     suffix = path.suffix.lower()
+    if suffix in JSON_LINES + PARQUET and (options.no_header or options.skip_rows):
+        raise SetupError(
+            f"{path}: --no-header and --skip-rows do not apply to JSON Lines or Parquet"
+        )
+    if suffix in PARQUET:
+        from scorer_service.tables.parquet import open_parquet
+
+        return open_parquet(path, options)
     if suffix in JSON_LINES:
-        if options.no_header or options.skip_rows:
-            raise SetupError(f"{path}: --no-header and --skip-rows do not apply to JSON Lines")
         rows = partial(json_rows, path, options.encoding)
         if not (titles := {key: key for row in rows() for key in row.cells}):
             raise SetupError(f"{path} is empty")
@@ -50,12 +56,14 @@ def open_table(path: Path, options: ReadOptions, known: Sequence[str] = ()) -> T
     readings: dict[str | None, Records]
     warnings: list[str] = []
     if suffix in WORKBOOKS:
+        from scorer_service.tables.workbook import read_sheet  # Slow to import, like pyarrow.
+
         sheet = read_sheet(path, options.sheet)
         readings, warnings = {None: sheet.records}, sheet.notes()
     elif suffix in DELIMITED:
         readings = text_readings(path, options)
     else:
-        raise SetupError(f"{path}: save it as .csv, .tsv, .xlsx or .jsonl")
+        raise SetupError(f"{path}: save it as .csv, .tsv, .xlsx, .parquet or .jsonl")
 
     wanted = set(map(folded, known))
     layouts = [

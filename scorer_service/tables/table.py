@@ -1,13 +1,12 @@
 """A file of rows, whatever its format."""
 
 import json
+import math
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from openpyxl.cell.cell import ERROR_CODES
 
 from scorer_service.errors import SetupError
 from scorer_service.spelling import folded
@@ -15,6 +14,8 @@ from scorer_service.spelling import folded
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 WORKBOOKS = (".xlsx", ".xlsm")
 DELIMITED = (".csv", ".tsv", ".txt")
+PARQUET = (".parquet",)
+ERROR_CODES = ("#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A")
 SHEET_DIGITS = 15  # A spreadsheet rounds longer numbers.
 
 
@@ -61,6 +62,7 @@ class Row(NamedTuple):
     line: int  # Where it starts, as an editor or a spreadsheet counts.
     cells: dict[str, object]
     as_json: str | None = None  # In JSON Lines, the line itself.
+    as_arrow: Any = None  # In Parquet, the row itself, as a batch of one.
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Table:
             hint = ""
             if self.options.no_header:
                 hint = ". With --no-header a column is named by its number"
-            elif self.path.suffix.lower() not in JSON_LINES:
+            elif self.path.suffix.lower() not in JSON_LINES + PARQUET:
                 hint = ". If it has no header, pass --no-header"
             raise SetupError(f"{self.path} has no column {name!r}; it has {listed}{hint}")
         return key
@@ -119,6 +121,21 @@ def unnamed(number: object) -> str:
 
 def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def plain_cell(value: Any) -> object:
+    """A value of Arrow, numpy or a data frame, as the types that JSON has."""
+    if hasattr(value, "tolist") or hasattr(value, "to_list"):
+        value = value.tolist() if hasattr(value, "tolist") else value.to_list()
+    if isinstance(value, dict):
+        return {str(key): plain_cell(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain_cell, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if value is None or isinstance(value, str | int) else str(value)
 
 
 def cell_text(cell: object) -> str:

@@ -8,15 +8,20 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import openpyxl
-from openpyxl.cell import WriteOnlyCell
-
 from scorer_service.errors import SetupError
-from scorer_service.tables.table import SHEET_DIGITS, WORKBOOKS, Percentage, Row, Table, cell_text
+from scorer_service.tables.table import (
+    PARQUET,
+    SHEET_DIGITS,
+    WORKBOOKS,
+    Percentage,
+    Row,
+    Table,
+    cell_text,
+)
 
 Cells = Mapping[str, object]
 
-SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
 PLAIN_NUMBER = re.compile(r"\s*[+-](\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?%?\s*")
 NOT_XML = r"\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff"
@@ -25,8 +30,8 @@ SPELLED_OUT = re.compile(rf"[{NOT_XML}]|_(?=x[0-9A-Fa-f]{{4}}[_{NOT_XML}])")
 SHEET_ROWS, SHEET_COLUMNS, SHEET_CELL_CHARS = 1_048_575, 16_384, 32_767
 
 
-def check_titles(path: Path, titles: Mapping[str, str]) -> None:
-    if path.suffix.lower() in WORKBOOKS and len(titles) > SHEET_COLUMNS:
+def check_width(path: Path, columns: int) -> None:
+    if path.suffix.lower() in WORKBOOKS and columns > SHEET_COLUMNS:
         raise SetupError(f"a workbook holds {SHEET_COLUMNS} columns; write .csv or .jsonl")
 
 
@@ -44,10 +49,15 @@ def check_row(path: Path, number: int, row: Row) -> None:
 
 
 def write_table(
-    path: Path, titles: Mapping[str, str], rows: Iterable[tuple[Row, Cells]], like: Table
+    path: Path, rows: Iterable[tuple[Row, Cells]], like: Table, added_types: Mapping[str, type]
 ) -> None:
-    """Write each row of `like` with its added cells. `titles` maps each key to its header."""
-    suffix = path.suffix.lower()
+    """Write each row of `like` with its added cells."""
+    suffix, titles = path.suffix.lower(), {**like.titles, **{name: name for name in added_types}}
+    if suffix in PARQUET:
+        from scorer_service.tables.parquet import write_parquet
+
+        write_parquet(path, rows, like, added_types)
+        return
     if suffix == ".jsonl":
         with path.open("w", encoding="utf-8") as file:
             for row, added in rows:  # A line stays as typed: parsed, 1.10 would become 1.1.
@@ -83,7 +93,10 @@ def _inert(cell: object) -> str:
 
 
 def _write_sheet(path: Path, header: list[str], records: Iterable[list[object]]) -> None:
-    workbook = openpyxl.Workbook(write_only=True)
+    from openpyxl import Workbook  # Slow to import, like pyarrow.
+    from openpyxl.cell import WriteOnlyCell
+
+    workbook = Workbook(write_only=True)
     sheet = workbook.create_sheet()
 
     def stored(value: object) -> object:

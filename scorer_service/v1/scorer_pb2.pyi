@@ -66,6 +66,34 @@ class EvaluateRequest(_message.Message):
     max_request_tokens: int
     def __init__(self, model: _Optional[str] = ..., state: _Optional[_Union[Content, _Mapping]] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., temperature: _Optional[float] = ..., return_prompt_token_ids: bool = ..., prompt_format_version: _Optional[int] = ..., readout: _Optional[_Union[Readout, str]] = ..., max_request_tokens: _Optional[int] = ...) -> None: ...
 
+class EvaluateStreamRequest(_message.Message):
+    __slots__ = ("id", "request")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    request: EvaluateRequest
+    def __init__(self, id: _Optional[str] = ..., request: _Optional[_Union[EvaluateRequest, _Mapping]] = ...) -> None: ...
+
+class EvaluateStreamResponse(_message.Message):
+    __slots__ = ("id", "response", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    response: EvaluateResponse
+    error: Error
+    def __init__(self, id: _Optional[str] = ..., response: _Optional[_Union[EvaluateResponse, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("reason", "message", "field")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    message: str
+    field: str
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
+
 class Question(_message.Message):
     __slots__ = ("id", "instructions", "choice", "yes_no", "score", "classifier")
     ID_FIELD_NUMBER: _ClassVar[int]

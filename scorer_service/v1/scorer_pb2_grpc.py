@@ -28,7 +28,7 @@ if _version_not_supported:
 class ScorerServiceStub(object):
     """Answers typed questions about a text with probabilities read from a language model.
 
-    Evaluate and Models need the metadata `authorization: Bearer <key>`. Health, the standard
+    All calls but Health need the metadata `authorization: Bearer <key>`. Health, the standard
     grpc.health.v1 service and reflection need no key. An `x-request-id` of up to 128 letters, digits
     or ._:- is kept, and otherwise one is made; it comes back in the trailing metadata.
 
@@ -40,7 +40,7 @@ class ScorerServiceStub(object):
     REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
     UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
     UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
-    UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
+    UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong, expired or revoked
     PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
     INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request
     RATE_LIMITED         RESOURCE_EXHAUSTED   the key is past its requests a minute
@@ -67,6 +67,11 @@ class ScorerServiceStub(object):
                 request_serializer=scorer__service_dot_v1_dot_scorer__pb2.EvaluateRequest.SerializeToString,
                 response_deserializer=scorer__service_dot_v1_dot_scorer__pb2.EvaluateResponse.FromString,
                 _registered_method=True)
+        self.EvaluateStream = channel.stream_stream(
+                '/scorer_service.v1.ScorerService/EvaluateStream',
+                request_serializer=scorer__service_dot_v1_dot_scorer__pb2.EvaluateStreamRequest.SerializeToString,
+                response_deserializer=scorer__service_dot_v1_dot_scorer__pb2.EvaluateStreamResponse.FromString,
+                _registered_method=True)
         self.Models = channel.unary_unary(
                 '/scorer_service.v1.ScorerService/Models',
                 request_serializer=scorer__service_dot_v1_dot_scorer__pb2.ModelsRequest.SerializeToString,
@@ -82,7 +87,7 @@ class ScorerServiceStub(object):
 class ScorerServiceServicer(object):
     """Answers typed questions about a text with probabilities read from a language model.
 
-    Evaluate and Models need the metadata `authorization: Bearer <key>`. Health, the standard
+    All calls but Health need the metadata `authorization: Bearer <key>`. Health, the standard
     grpc.health.v1 service and reflection need no key. An `x-request-id` of up to 128 letters, digits
     or ._:- is kept, and otherwise one is made; it comes back in the trailing metadata.
 
@@ -94,7 +99,7 @@ class ScorerServiceServicer(object):
     REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
     UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
     UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
-    UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
+    UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong, expired or revoked
     PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
     INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request
     RATE_LIMITED         RESOURCE_EXHAUSTED   the key is past its requests a minute
@@ -112,6 +117,18 @@ class ScorerServiceServicer(object):
 
     def Evaluate(self, request, context):
         """Answers each question about the state. Questions do not see each other.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EvaluateStream(self, request_iterator, context):
+        """Answers any number of requests, in any order, each with its own answer or error and its own
+        charge. A full queue or a rate limit slows the stream down: the server stops reading. Send and
+        receive at the same time, as it also stops while 256 responses are unread.
+
+        The stream ends with UNAVAILABLE when the server shuts down, and with UNAUTHENTICATED when its
+        key ends. A request with no response by then was not done and not charged: send it again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +156,11 @@ def add_ScorerServiceServicer_to_server(servicer, server):
                     request_deserializer=scorer__service_dot_v1_dot_scorer__pb2.EvaluateRequest.FromString,
                     response_serializer=scorer__service_dot_v1_dot_scorer__pb2.EvaluateResponse.SerializeToString,
             ),
+            'EvaluateStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.EvaluateStream,
+                    request_deserializer=scorer__service_dot_v1_dot_scorer__pb2.EvaluateStreamRequest.FromString,
+                    response_serializer=scorer__service_dot_v1_dot_scorer__pb2.EvaluateStreamResponse.SerializeToString,
+            ),
             'Models': grpc.unary_unary_rpc_method_handler(
                     servicer.Models,
                     request_deserializer=scorer__service_dot_v1_dot_scorer__pb2.ModelsRequest.FromString,
@@ -160,7 +182,7 @@ def add_ScorerServiceServicer_to_server(servicer, server):
 class ScorerService(object):
     """Answers typed questions about a text with probabilities read from a language model.
 
-    Evaluate and Models need the metadata `authorization: Bearer <key>`. Health, the standard
+    All calls but Health need the metadata `authorization: Bearer <key>`. Health, the standard
     grpc.health.v1 service and reflection need no key. An `x-request-id` of up to 128 letters, digits
     or ._:- is kept, and otherwise one is made; it comes back in the trailing metadata.
 
@@ -172,7 +194,7 @@ class ScorerService(object):
     REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
     UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
     UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
-    UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
+    UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong, expired or revoked
     PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
     INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request
     RATE_LIMITED         RESOURCE_EXHAUSTED   the key is past its requests a minute
@@ -205,6 +227,33 @@ class ScorerService(object):
             '/scorer_service.v1.ScorerService/Evaluate',
             scorer__service_dot_v1_dot_scorer__pb2.EvaluateRequest.SerializeToString,
             scorer__service_dot_v1_dot_scorer__pb2.EvaluateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EvaluateStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/scorer_service.v1.ScorerService/EvaluateStream',
+            scorer__service_dot_v1_dot_scorer__pb2.EvaluateStreamRequest.SerializeToString,
+            scorer__service_dot_v1_dot_scorer__pb2.EvaluateStreamResponse.FromString,
             options,
             channel_credentials,
             insecure,

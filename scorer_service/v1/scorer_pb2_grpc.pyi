@@ -41,6 +41,22 @@ _ScorerServiceEvaluateType = typing_extensions.TypeVar(
     ],
 )
 
+_ScorerServiceEvaluateStreamType = typing_extensions.TypeVar(
+    '_ScorerServiceEvaluateStreamType',
+    grpc.StreamStreamMultiCallable[
+        scorer_service.v1.scorer_pb2.EvaluateStreamRequest,
+        scorer_service.v1.scorer_pb2.EvaluateStreamResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        scorer_service.v1.scorer_pb2.EvaluateStreamRequest,
+        scorer_service.v1.scorer_pb2.EvaluateStreamResponse,
+    ],
+    default=grpc.StreamStreamMultiCallable[
+        scorer_service.v1.scorer_pb2.EvaluateStreamRequest,
+        scorer_service.v1.scorer_pb2.EvaluateStreamResponse,
+    ],
+)
+
 _ScorerServiceModelsType = typing_extensions.TypeVar(
     '_ScorerServiceModelsType',
     grpc.UnaryUnaryMultiCallable[
@@ -73,10 +89,10 @@ _ScorerServiceHealthType = typing_extensions.TypeVar(
     ],
 )
 
-class ScorerServiceStub(typing.Generic[_ScorerServiceEvaluateType, _ScorerServiceModelsType, _ScorerServiceHealthType]):
+class ScorerServiceStub(typing.Generic[_ScorerServiceEvaluateType, _ScorerServiceEvaluateStreamType, _ScorerServiceModelsType, _ScorerServiceHealthType]):
     """Answers typed questions about a text with probabilities read from a language model.
 
-    Evaluate and Models need the metadata `authorization: Bearer <key>`. Health, the standard
+    All calls but Health need the metadata `authorization: Bearer <key>`. Health, the standard
     grpc.health.v1 service and reflection need no key. An `x-request-id` of up to 128 letters, digits
     or ._:- is kept, and otherwise one is made; it comes back in the trailing metadata.
 
@@ -88,7 +104,7 @@ class ScorerServiceStub(typing.Generic[_ScorerServiceEvaluateType, _ScorerServic
       REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
       UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
       UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
-      UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
+      UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong, expired or revoked
       PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
       INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request
       RATE_LIMITED         RESOURCE_EXHAUSTED   the key is past its requests a minute
@@ -110,6 +126,10 @@ class ScorerServiceStub(typing.Generic[_ScorerServiceEvaluateType, _ScorerServic
             scorer_service.v1.scorer_pb2.EvaluateRequest,
             scorer_service.v1.scorer_pb2.EvaluateResponse,
         ],
+        grpc.StreamStreamMultiCallable[
+            scorer_service.v1.scorer_pb2.EvaluateStreamRequest,
+            scorer_service.v1.scorer_pb2.EvaluateStreamResponse,
+        ],
         grpc.UnaryUnaryMultiCallable[
             scorer_service.v1.scorer_pb2.ModelsRequest,
             scorer_service.v1.scorer_pb2.ModelsResponse,
@@ -126,6 +146,10 @@ class ScorerServiceStub(typing.Generic[_ScorerServiceEvaluateType, _ScorerServic
             scorer_service.v1.scorer_pb2.EvaluateRequest,
             scorer_service.v1.scorer_pb2.EvaluateResponse,
         ],
+        grpc.aio.StreamStreamMultiCallable[
+            scorer_service.v1.scorer_pb2.EvaluateStreamRequest,
+            scorer_service.v1.scorer_pb2.EvaluateStreamResponse,
+        ],
         grpc.aio.UnaryUnaryMultiCallable[
             scorer_service.v1.scorer_pb2.ModelsRequest,
             scorer_service.v1.scorer_pb2.ModelsResponse,
@@ -139,6 +163,15 @@ class ScorerServiceStub(typing.Generic[_ScorerServiceEvaluateType, _ScorerServic
     Evaluate: _ScorerServiceEvaluateType
     """Answers each question about the state. Questions do not see each other."""
 
+    EvaluateStream: _ScorerServiceEvaluateStreamType
+    """Answers any number of requests, in any order, each with its own answer or error and its own
+    charge. A full queue or a rate limit slows the stream down: the server stops reading. Send and
+    receive at the same time, as it also stops while 256 responses are unread.
+
+    The stream ends with UNAVAILABLE when the server shuts down, and with UNAUTHENTICATED when its
+    key ends. A request with no response by then was not done and not charged: send it again.
+    """
+
     Models: _ScorerServiceModelsType
     """Describes the served model and the limits on a request."""
 
@@ -149,6 +182,10 @@ ScorerServiceAsyncStub: typing_extensions.TypeAlias = ScorerServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         scorer_service.v1.scorer_pb2.EvaluateRequest,
         scorer_service.v1.scorer_pb2.EvaluateResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        scorer_service.v1.scorer_pb2.EvaluateStreamRequest,
+        scorer_service.v1.scorer_pb2.EvaluateStreamResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         scorer_service.v1.scorer_pb2.ModelsRequest,
@@ -163,7 +200,7 @@ ScorerServiceAsyncStub: typing_extensions.TypeAlias = ScorerServiceStub[
 class ScorerServiceServicer(metaclass=abc.ABCMeta):
     """Answers typed questions about a text with probabilities read from a language model.
 
-    Evaluate and Models need the metadata `authorization: Bearer <key>`. Health, the standard
+    All calls but Health need the metadata `authorization: Bearer <key>`. Health, the standard
     grpc.health.v1 service and reflection need no key. An `x-request-id` of up to 128 letters, digits
     or ._:- is kept, and otherwise one is made; it comes back in the trailing metadata.
 
@@ -175,7 +212,7 @@ class ScorerServiceServicer(metaclass=abc.ABCMeta):
       REQUEST_TOO_LARGE    INVALID_ARGUMENT     the message passes Limits.max_request_bytes
       UNKNOWN_MODEL        NOT_FOUND            `model` is neither the served model nor an alias
       UNKNOWN_CLASSIFIER   NOT_FOUND            no classifier or version of that name is served
-      UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong or revoked
+      UNAUTHENTICATED      UNAUTHENTICATED      the key is missing, wrong, expired or revoked
       PERMISSION_DENIED    PERMISSION_DENIED    the key may not use this model
       INSUFFICIENT_CREDIT  FAILED_PRECONDITION  the key's credit does not cover the request
       RATE_LIMITED         RESOURCE_EXHAUSTED   the key is past its requests a minute
@@ -198,6 +235,20 @@ class ScorerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[scorer_service.v1.scorer_pb2.EvaluateResponse, collections.abc.Awaitable[scorer_service.v1.scorer_pb2.EvaluateResponse]]:
         """Answers each question about the state. Questions do not see each other."""
+
+    @abc.abstractmethod
+    def EvaluateStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[scorer_service.v1.scorer_pb2.EvaluateStreamRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[scorer_service.v1.scorer_pb2.EvaluateStreamResponse], collections.abc.AsyncIterator[scorer_service.v1.scorer_pb2.EvaluateStreamResponse]]:
+        """Answers any number of requests, in any order, each with its own answer or error and its own
+        charge. A full queue or a rate limit slows the stream down: the server stops reading. Send and
+        receive at the same time, as it also stops while 256 responses are unread.
+
+        The stream ends with UNAVAILABLE when the server shuts down, and with UNAUTHENTICATED when its
+        key ends. A request with no response by then was not done and not charged: send it again.
+        """
 
     @abc.abstractmethod
     def Models(

@@ -4,8 +4,7 @@ import time
 import grpc
 import pytest
 
-from scorer_service.access import ledger
-from scorer_service.access.ledger import Charge
+from scorer_service.access.ledger import Account, Charge
 from scorer_service.access.store import Store
 from scorer_service.errors import ScorerError
 from scorer_service.settings import Settings
@@ -13,6 +12,12 @@ from tests.bodies import decisions, rpc, system_one
 from tests.servers import bearer, eventually, failure, reason_and_field
 
 SECRET = "a-secret-of-the-proxy"
+
+
+def take(connection, step, charge, **options):
+    account = Account(connection, charge.key_id, [charge.call_id])
+    step(account, charge, **options)
+    account.save()
 
 
 @pytest.fixture
@@ -94,11 +99,11 @@ def test_a_lapsed_lease_frees_its_credit_and_cannot_overspend(operator, store):
     operator.add("--credit", 10)
     dead, live = Charge("a", "a", 1, "r", 10), Charge("b", "b", 1, "r", 10)
     with store.for_command() as connection:
-        ledger.reserve(connection, dead, lease_s=-1)
-        ledger.reserve(connection, live, lease_s=60)
+        take(connection, Account.reserve, dead, lease_s=-1)
+        take(connection, Account.reserve, live, lease_s=60)
         with pytest.raises(ScorerError, match="running requests hold 10"):
-            ledger.settle(connection, dead)
-        ledger.settle(connection, live)
+            take(connection, Account.settle, dead)
+        take(connection, Account.settle, live)
     assert operator.balance() == (0, 0)
 
 
@@ -106,13 +111,13 @@ def test_a_charge_is_undone_only_by_the_one_attempt_that_settled_it(operator, st
     operator.add("--credit", 10)
     first, second = Charge("call", "first", 1, "r", 10), Charge("call", "second", 1, "r", 10)
     with store.for_command() as connection:
-        ledger.settle(connection, first)
-        ledger.release(connection, first)
+        take(connection, Account.settle, first)
+        take(connection, Account.release, first)
     assert operator.balance() == (10, 0)
     with store.for_command() as connection:
-        for step in (ledger.settle, ledger.release):
-            step(connection, first)
-            step(connection, second)
+        for step in (Account.settle, Account.release):
+            take(connection, step, first)
+            take(connection, step, second)
     assert operator.balance() == (0, 0)
 
 
@@ -120,9 +125,9 @@ def test_a_late_attempt_that_fails_does_not_refund_a_delivered_call(operator, st
     operator.add("--credit", 10)
     delivered, late = Charge("call", "second", 1, "r", 10), Charge("call", "first", 1, "r", 10)
     with store.for_command() as connection:
-        ledger.settle(connection, delivered)
-        ledger.reserve(connection, late, lease_s=60)
-        ledger.release(connection, late)
+        take(connection, Account.settle, delivered)
+        take(connection, Account.reserve, late, lease_s=60)
+        take(connection, Account.release, late)
     assert operator.balance() == (0, 0)
 
 

@@ -3,17 +3,20 @@ import json
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import grpc
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
+from alembic.command import upgrade
 from alembic.migration import MigrationContext
 
 from scorer_service.access import keyring, schema
 from scorer_service.access import store as store_module
-from scorer_service.access.key_file import first_start_key, key_path
-from scorer_service.access.keys import all_keys, find_key
+from scorer_service.access.first_start import first_start_key
+from scorer_service.access.key_file import key_path
+from scorer_service.access.keys import all_keys, digest_of, find_key
 from scorer_service.access.store import Store
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.settings import Settings
@@ -216,3 +219,32 @@ def test_mistakes_are_named(tmp_path, arguments, words):
     result = invoke(tmp_path, "keys", *arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     assert words in result.stderr
+
+
+def test_a_key_rotates_with_an_overlap_and_keeps_its_credit(operator, store, start, monkeypatch):
+    monkeypatch.setattr(keyring, "MAX_AGE_S", 0)
+    first, service = operator.add("--credit", 10_000), start(store)
+    second = operator.run("keys", "rotate", "team", "--overlap", "1h")
+    spent = sum(post(service, key).json()["usage"]["input_tokens"] for key in (first, second))
+    assert operator.balance() == (10_000 - spent, 0)
+    third = operator.run("keys", "rotate", "team", "--overlap", "0")
+    assert [post(service, key).status_code for key in (first, second, third)] == [401, 401, 200]
+
+    operator.run("keys", "expire", "team", "0")
+    assert "has expired" in post(service, third).text
+    assert "--expires" in operator.attempt("keys", "rotate", "team").output
+    operator.run("keys", "expire", "team", "2999-01-01")
+    assert post(service, third).status_code == 200
+    assert "is no time" in operator.attempt("keys", "add", "other", "--expires", "soon").output
+
+
+def test_a_store_of_the_first_release_keeps_its_keys_and_credit(store_settings, operator, start):
+    with contextlib.closing(Store(Settings(**store_settings))) as store:
+        with patch("alembic.command.upgrade", lambda config, _: upgrade(config, "0001")):
+            store.migrate()
+        with store.for_command() as connection:
+            columns = "name, digest, created_at, recorded, credit"
+            values = f"'team', '{digest_of('sk-old')}', 1, false, 900"
+            connection.execute(sa.text(f"INSERT INTO keys ({columns}) VALUES ({values})"))
+        assert operator.balance() == (900, 0)
+        assert post(start(store), "sk-old").status_code == 200

@@ -11,9 +11,11 @@ import openapi_spec_validator
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from scorer_service.fits.lookup import Fits
 from tests.bodies import EXAMPLES, TICKET
+from tests.fits.samples import leaning
 from tests.programs import program
-from tests.servers import KEY
+from tests.servers import KEY, altered, running
 
 ODD = """<img src=x onerror="document.title='run'"> it's $(echo hi) `id` \\ "é" 🙂"""
 
@@ -44,7 +46,7 @@ def ask(page, key=KEY):
 def test_the_example_works_once_the_key_is_right(page, real):
     page.goto("/")
     ask(page, "wrong")
-    expect(page.locator("#status")).to_contain_text("401: the key is missing or wrong")
+    expect(page.locator("#status")).to_contain_text("does not accept this API key")
     ask(page)
     expect(page.locator("#status")).to_contain_text(" ms · ")
     team, refund, mood = real.http.post("/v1/systemone", json=TICKET).json()["answers"].values()
@@ -64,7 +66,7 @@ def test_text_stays_text_in_the_page_and_in_each_snippet(page, real):
     page.get_by_role("button", name="Add a choice").click()
     names = [ODD, "2", "__proto__", "1"]
     page.locator(".instructions").fill(ODD)
-    page.locator(".question textarea").fill("\n".join(names))
+    page.locator(".lines").fill("\n".join(names))
     ask(page)
     assert page.locator(".bar span").all_text_contents() == names
     assert page.locator("img").count() == 0
@@ -77,7 +79,7 @@ def test_text_stays_text_in_the_page_and_in_each_snippet(page, real):
         page.get_by_role("button", name=f"Copy as {language}").click()
         code = page.locator("#snippet").text_content()
         assert KEY not in code
-        env = os.environ | {"SCORER_API_KEY": KEY, "SCORER_TARGET": real.target}
+        env = os.environ | {"SCORER_API_KEY": KEY}
         answers = json.loads(subprocess.check_output([runner, "-c", code], env=env))["answers"]
         answer = answers[0]["choice"] if language == "grpcurl" else answers["q1"]
         assert answer["confidence"] == pytest.approx(expected, abs=1e-4)
@@ -85,13 +87,93 @@ def test_text_stays_text_in_the_page_and_in_each_snippet(page, real):
 
 def test_mistakes_are_named_in_the_pages_own_terms(page):
     page.goto("/")
-    options, levels = page.locator(".question textarea").all()
+    options, levels = page.locator(".lines").all()
     levels.fill("\n".join("abcdefghijk"))
     ask(page)
-    expect(page.locator("#status")).to_contain_text("question 3: ")
+    problems = page.locator(".question .problem")
+    expect(problems).to_have_text(["", "", "A scale can have at most 10 levels."])
+    expect(problems.last).to_be_in_viewport()
     options.fill("a\nb\na")
     ask(page)
-    expect(page.locator("#status")).to_have_text("The option “a” is listed twice.")
+    expect(problems).to_have_text(["The option “a” is listed twice.", "", ""])
+
+
+def test_what_was_typed_outlasts_a_reload_and_back_but_the_key_does_not(page):
+    page.goto("/")
+    page.get_by_label("API key").fill(KEY)
+    page.get_by_role("button", name="Remove").first.click()
+    page.get_by_label("Send it as").select_option("json")
+    page.locator(".instructions").first.fill("Mine?")
+    for leave in (page.reload, lambda: (page.goto("/health"), page.go_back())):
+        leave()
+        expect(page.locator(".instructions")).to_have_count(2)
+        expect(page.locator(".instructions").first).to_have_value("Mine?")
+        expect(page.get_by_label("Send it as")).to_have_value("json")
+    expect(page.get_by_label("API key")).to_have_value("")
+    assert KEY not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+def test_a_json_state_is_answered_as_the_api_answers_it(page, real):
+    page.goto("/")
+    page.get_by_label("Send it as").select_option("json")
+    ask(page)
+    expect(page.locator("#state-problem")).to_contain_text("cannot be sent as JSON")
+    state = '{"z":true,\n  "2": "it\'s late", "n": 12345678901234567890}'
+    page.get_by_label("Text to ask about").fill(state)
+    ask(page)
+    response = real.http.post("/v1/systemone", json=TICKET | {"state": json.loads(state)})
+    expected = pytest.approx(response.json()["answers"]["refund"]["noul"], abs=1e-4)
+    assert page.locator("meter").nth(3).evaluate("meter => meter.value") == expected
+    for language, runner in (("curl", "bash"), ("Python", sys.executable), ("grpcurl", "bash")):
+        page.get_by_role("button", name=f"Copy as {language}").click()
+        command = [runner, "-c", page.locator("#snippet").text_content()]
+        answers = json.loads(
+            subprocess.check_output(command, env=os.environ | {"SCORER_API_KEY": KEY})
+        )["answers"]
+        assert (
+            answers[1]["yes_no"]["yes"] if language == "grpcurl" else answers["q2"]["noul"]
+        ) == expected
+
+
+def test_a_stopped_server_a_proxys_page_and_a_new_model_are_named(page):
+    page.goto("/")
+    page.route("**/v1/systemone", lambda route: route.abort())
+    ask(page)
+    expect(page.locator("#status")).to_contain_text("cannot be reached")
+    page.route("**/v1/systemone", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway"))
+    ask(page)
+    expect(page.locator("#status")).to_contain_text("502: a proxy")
+    page.unroute_all()
+    page.route("**/health", lambda route: route.fulfill(json={"model": "restarted"}))
+    ask(page)
+    expect(page.locator("#model")).to_have_text("restarted")
+
+
+def test_long_questions_and_levels_are_shown_whole(page):
+    page.goto("/")
+    page.locator(".instructions").last.fill("How upset is the customer, all told? " * 8)
+    page.locator(".lines").last.fill("calm " * 20 + "\n" + "furious" * 20)
+    ask(page)
+    overflows = "all => all.some(e => e.scrollHeight > e.clientHeight + 1 || e.scrollWidth > e.clientWidth + 1)"
+    assert page.locator(".bar").count() == 7
+    assert not page.locator(".instructions, .bar, .bar span").evaluate_all(overflows)
+
+
+def test_a_served_classifier_is_tried_by_name(browser, model, scripted):
+    with running(altered(model, engine=scripted.engine, fits=Fits([leaning()]))) as service:
+        page = browser.new_page(base_url=service.url)
+        page.goto("/")
+        page.get_by_role("button", name="Add a classifier").click()
+        page.locator(".name").fill("teem")
+        ask(page)
+        expect(page.locator(".problem").last).to_contain_text("No classifier 'teem'")
+        expect(page.locator("datalist option")).to_have_attribute("value", "team")
+        page.locator(".name").fill("team")
+        ask(page)
+        expect(page.locator(".answer p").last).to_have_text(
+            "z · confidence 0.80 · version 1 · needs review"
+        )
+        page.close()
 
 
 def test_the_docs_page_sends_a_request(page):
@@ -114,6 +196,7 @@ def test_openapi_is_valid_and_describes_what_is_sent_and_answered(scripted):
             part["content"]["application/json"]
             for part in (operation["requestBody"], operation["responses"]["200"])
         )
+        assert all(kind in json.dumps(sent["example"]) for kind in ('"choice"', '"score"'))
         for body in (full, sent["example"]):
             response = scripted.http.post(path, json=body).raise_for_status().json()
             jsonschema.validate(body, document | sent["schema"])

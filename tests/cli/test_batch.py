@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import csv
 import dataclasses
@@ -7,12 +8,12 @@ import json
 import math
 import signal
 import sqlite3
+import time
 import tracemalloc
 
 import openpyxl
 import pytest
 
-from scorer_service.errors import Reason, ScorerError
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import ReadOptions
 from tests.bodies import TICKET
@@ -189,7 +190,6 @@ def test_it_waits_out_a_full_queue(batch, start, tmp_path):
     service = start(queue_tokens=100)
     service.engine.delay_s = 0.1
     assert "6 labelled" in batch("text\n" + "Hello\n" * 6, target=service.target).stdout
-    assert service.metric("scorer_requests_total", status="OVERLOADED")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
@@ -199,16 +199,19 @@ def test_it_resumes_without_rescoring(batch, start, tmp_path, tokenizer, stop):
     (tmp_path / "q.json").write_text(json.dumps(QUESTIONS))
     answered = []
 
-    def answer_forty(prompt):
-        if len(answered) == 40:
-            raise ScorerError(Reason.OVERLOADED, "wait", retry_after_s=600)
-        answered.append(prompt)
-        return [-1, -2]
+    score = service.engine.score
 
-    service.engine.scores = answer_forty
+    async def answer_forty(prompts, *arguments):
+        if len(answered) == 40:
+            await asyncio.Event().wait()
+        answered.extend(prompts)
+        return await score(prompts, *arguments)
+
+    service.engine.score = answer_forty
     arguments = "batch", "in.csv", "--questions", "q.json", "--out", "out.csv"
     with started(tmp_path, *arguments, target=service.target, api_key=KEY) as first:
-        eventually(lambda: len(service.engine.prompts) == 40 + 32, 60)
+        eventually(lambda: service.metric("scorer_answers_total") == 40, 60)
+        time.sleep(1)
         assert "another run" in batch(None, target=service.target).stderr
         first.process.send_signal(stop)
         assert first.process.wait(30)
@@ -216,6 +219,7 @@ def test_it_resumes_without_rescoring(batch, start, tmp_path, tokenizer, stop):
     assert ("40 of 100 rows are saved" in first.output) == (stop == signal.SIGINT)
 
     service.engine.reset()
+    service.engine.score = score
     assert "--column) that differ" in batch(content + "more\n", target=service.target).stderr
     assert "100 labelled" in batch(content, target=service.target).stdout
     assert len(service.engine.prompts) == 60

@@ -1,12 +1,15 @@
 import json
+import re
 import stat
 import subprocess
+from importlib.metadata import version
 
 import httpx
 import pytest
 
+from scorer_service.cli import VERBS
 from tests.bodies import ROOT, TICKET, decisions
-from tests.processes import scorer, started
+from tests.processes import invoke, scorer, started
 from tests.servers import AUTH, KEY, MODEL
 
 
@@ -72,3 +75,14 @@ def test_a_bad_setting_is_one_clear_error(tmp_path, settings, words):
     assert result.returncode == 1
     assert words in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_version_and_help(tmp_path):
+    assert scorer(tmp_path, "--version").stdout == f"scorer {version('scorer-service')}\n"
+    for verb in VERBS:
+        assert f"{verb} [OPTIONS]" in invoke(tmp_path, verb, "--help").stdout
+
+
+def test_a_long_state_is_refused_with_its_count(scripted):
+    refused = scripted.http.post("/v1/decisions", json=decisions(input="word " * 20_000))
+    assert re.search(r"has 20\d\d\d tokens", refused.json()["message"])

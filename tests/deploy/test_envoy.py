@@ -16,13 +16,15 @@ import httpx
 import pytest
 
 from benchmarks.processes import free_port
+from scorer_service import Scorer
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.service.pipeline import Pipeline
-from tests.bodies import ROOT, decisions, rpc, system_one
+from tests.bodies import NOUL, ROOT, decisions, rpc, system_one
 from tests.processes import invoke, started
 from tests.programs import program
 from tests.servers import (
     AUTH,
+    KEY,
     MODEL,
     bearer,
     bridge_to,
@@ -191,7 +193,7 @@ def test_a_call_that_fails_after_settling_is_charged_once(
         [start(store, proxy_secret=SECRET) for _ in range(2)],
         itertools.cycle([True, False]),
     )
-    answer = Pipeline._plan_and_score
+    answer = Pipeline._score_and_settle
 
     async def answer_then_fail(*arguments):
         response = await answer(*arguments)
@@ -199,7 +201,7 @@ def test_a_call_that_fails_after_settling_is_charged_once(
             raise ScorerError(Reason.UNAVAILABLE, "the answer was lost")
         return response
 
-    monkeypatch.setattr(Pipeline, "_plan_and_score", answer_then_fail)
+    monkeypatch.setattr(Pipeline, "_score_and_settle", answer_then_fail)
     with proxied(tmp_path, [replica.target.split(":")[1] for replica in replicas]) as proxy:
         eventually(lambda: proxy.healthy_replicas() == 2)
         same = bearer(key) | {"x-request-id": "same", "x-scorer-call": "guess:same"}
@@ -269,3 +271,14 @@ def test_stopping_freezing_or_killing_a_replica_loses_no_request(
     assert killed.requests_logged
     left = invoke(tmp_path, "keys", "credit", "t", **store_settings).stdout
     assert int(left) == 10**9 - sum(usages)
+
+
+def test_a_stream_passes_through_and_outlasts_its_replicas_drain(proxy, replicas):
+    states = (f"row {number}" for number in range(600))
+    with Scorer(target=proxy.target, api_key=KEY) as scorer:
+        answers = scorer.ask_many(states, {"q": NOUL})
+        next(answers)
+        max(replicas, key=lambda replica: len(replica.engine.prompts)).stop()
+        assert sum(1 for _ in answers) == 599
+    assert sum(calls_to(replicas)) == 600
+    assert min(calls_to(replicas)) > 0

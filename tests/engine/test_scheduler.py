@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from scorer_service.engine.contract import Prompt
+from scorer_service.engine.contract import Prompt, Trace
 from scorer_service.engine.tree.memory import Memory
 from scorer_service.engine.tree.prefix_tree import Node
 from scorer_service.errors import ScorerError
@@ -244,3 +244,22 @@ def test_bookkeeping_is_linear_in_questions_that_extend_one_another(monkeypatch)
         return len(steps)
 
     assert steps_for(128) < 5 * steps_for(32)
+
+
+def test_bulk_work_yields_to_a_single_request(runner):
+    single = prompt(2, 100)
+
+    async def scenario(engine):
+        def bulk(first):
+            return engine.score(prompt(first, 10), "", Trace(bulk=True))
+
+        waiting = [
+            await runner.model.hold(bulk(1)),
+            *map(asyncio.ensure_future, map(bulk, range(3, 40))),
+        ]
+        waiting.append(asyncio.ensure_future(engine.score(single, "")))
+        await runner.model.resume()
+        await asyncio.gather(*waiting)
+
+    with_scheduler(runner, scenario)
+    assert runner.model.chunks[1] + runner.model.chunks[2] == list(single[0].token_ids)

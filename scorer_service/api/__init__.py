@@ -1,0 +1,1 @@
+"""The Python API. The commands that ask questions are built on it."""

@@ -1,0 +1,82 @@
+"""The columns that answers add to a table or a frame. `eval` and `fit` know them again."""
+
+import json
+from collections.abc import Iterable
+
+from rest_bridge.shapes import by_level, by_name, from_content
+from scorer_service.v1 import scorer_pb2 as pb
+
+REVIEW, ERROR = "needs_review", "scorer_error"
+PARTS: dict[str, type] = {"answer": str, "confidence": float, "score": float}
+VERDICT_PARTS: dict[str, type] = {"version": int, "needs_review": bool, "out_of_scope": bool}
+# Faults of one row, and whether another try would meet them again. Any other stops a run.
+ROW_FAULTS: dict[str, bool] = {
+    "INVALID_REQUEST": True,
+    "TOO_MANY_TOKENS": True,
+    "REQUEST_TOO_LARGE": True,
+    "ENGINE_FAILURE": False,
+    "OUT_OF_MEMORY": False,
+    "DEADLINE_EXCEEDED": False,
+}
+
+
+def columns_for(questions: Iterable[pb.Question], probabilities: bool = False) -> dict[str, type]:
+    """Each column's name and type."""
+    columns: dict[str, type] = {}
+    for question in questions:
+        is_named = question.HasField("classifier")
+        for part, kind in (PARTS | VERDICT_PARTS if is_named else PARTS).items():
+            if part != "score" or is_named or question.HasField("score"):
+                columns[f"{question.id}_{part}"] = kind
+        levels = map(str, range(len(question.score.levels)))
+        options = [*(option.name for option in question.choice.options), *levels] or ["yes", "no"]
+        columns |= {probability_column(question.id, o): float for o in options if probabilities}
+    return columns
+
+
+def cells_for(response: pb.EvaluateResponse, columns: Iterable[str]) -> dict[str, object]:
+    cells: dict[str, object] = {}
+    for answer in response.answers:
+        shares, parts = _shares_and_parts(answer)
+        parts |= {name: getattr(answer.verdict, name) for name in VERDICT_PARTS}
+        cells |= {probability_column(answer.id, name): round(p, 6) for name, p in shares.items()}
+        cells |= {f"{answer.id}_{part}": value for part, value in parts.items()}
+    return {name: cells.get(name) for name in columns}
+
+
+def _shares_and_parts(answer: pb.Answer) -> tuple[dict[str, float], dict[str, object]]:
+    choice, score, sides = answer.choice, answer.score, answer.yes_no
+    if answer.HasField("choice"):
+        return by_name(choice), {"answer": choice.choice, "confidence": round(choice.confidence, 4)}
+    if answer.HasField("yes_no"):
+        side, confidence = "yes" if sides.yes >= sides.no else "no", abs(sides.yes - sides.no)
+        return {"yes": sides.yes, "no": sides.no}, {
+            "answer": side,
+            "confidence": round(confidence, 4),
+        }
+    level = from_content(score.legend[list(score.probabilities).index(max(score.probabilities))])
+    text = level if isinstance(level, str) else json.dumps(level, ensure_ascii=False)
+    figures = {"confidence": round(score.confidence, 4), "score": round(score.score, 4)}
+    return by_level(score), {"answer": text, **figures}
+
+
+def answer_column(question_id: str) -> str:
+    return f"{question_id}_answer"
+
+
+def probability_column(question_id: str, option: str) -> str:
+    return f"{question_id}_p_{option}"
+
+
+def added_columns(titles: Iterable[str]) -> set[str]:
+    """Among these, the ones that we added for any question. They are no part of a row's text."""
+    titles = set(titles)
+    ids = [t.removesuffix("_answer") for t in titles if t.endswith("_answer")]
+    ids = [id_ for id_ in ids if f"{id_}_confidence" in titles]
+    named = (
+        {REVIEW, ERROR, *(f"{id_}_{part}" for id_ in ids for part in PARTS | VERDICT_PARTS)}
+        if ids
+        else set()
+    )
+    prefixes = tuple(probability_column(id_, "") for id_ in ids)
+    return {title for title in titles if title in named or title.startswith(prefixes)}

@@ -1,0 +1,61 @@
+"""From a caller's states and questions to requests, and from responses to typed answers."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rest_bridge import classify, system_one
+from rest_bridge.shapes import Format, located, to_content
+from scorer_service.errors import Reason, ScorerError
+from scorer_service.v1 import scorer_pb2 as pb
+
+State = str | dict[str, Any] | list[Any]
+# A System One `questions` map, or the names of classifiers.
+Questions = Mapping[str, Any] | Sequence[str]
+Answer = system_one.ChoiceAnswer | system_one.NoulAnswer | system_one.ScoreAnswer
+Answers = dict[str, Answer]
+
+
+class Asking:
+    """The same questions about any number of states."""
+
+    def __init__(self, questions: Questions) -> None:
+        """Raises ScorerError if they are malformed."""
+        self._format: Format = system_one if isinstance(questions, Mapping) else classify
+        if isinstance(questions, Mapping):
+            body: dict[str, Any] = {"model": "any", "questions": dict(questions)}
+        else:
+            body = {"classifiers": [questions] if isinstance(questions, str) else list(questions)}
+        with _as_json("questions"):
+            self.questions = self._format.to_rpc(body | {"state": ""}).questions
+
+    def request(self, state: object) -> pb.EvaluateRequest:
+        if not isinstance(state, str | dict | list):
+            problem = f"must be a string, a dict or a list, not {type(state).__name__}"
+            raise ScorerError(Reason.INVALID_REQUEST, problem, "state")
+        with _as_json("state"):
+            return pb.EvaluateRequest(state=to_content(state), questions=self.questions)
+
+    def request_or_error(self, state: object) -> pb.EvaluateRequest | ScorerError:
+        try:
+            return self.request(state)
+        except ScorerError as error:
+            return error
+
+    def answers(self, outcome: pb.EvaluateResponse | ScorerError) -> Answers:
+        """Raises an error, with its field named as the caller wrote it."""
+        if isinstance(outcome, ScorerError):
+            with located(self._format, pb.EvaluateRequest(questions=self.questions)):
+                raise outcome
+        response: Any = self._format.from_rpc({}, outcome)
+        answers: Answers = response.answers
+        return answers
+
+
+@contextlib.contextmanager
+def _as_json(field: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, RecursionError) as error:
+        problem = f"cannot be sent as JSON in UTF-8: {type(error).__name__}: {str(error)[:100]}"
+        raise ScorerError(Reason.INVALID_REQUEST, problem, field) from None

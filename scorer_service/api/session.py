@@ -1,0 +1,168 @@
+"""A connection to a scorer, on an event loop of its own. So it works beside any other loop."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from scorer_service.access.key_file import new_key, read_key
+from scorer_service.client import patience
+from scorer_service.client.channel import Channel, Metadata, trusted_certificates
+from scorer_service.client.patience import Outcome
+from scorer_service.errors import ScorerError, SetupError
+from scorer_service.intake.limits import STREAM_WINDOW
+from scorer_service.settings import Settings
+from scorer_service.v1 import scorer_pb2 as pb
+
+T = TypeVar("T")
+Send = Callable[[pb.EvaluateRequest | ScorerError], Future[Outcome]]
+
+# A server of our own has one caller, who can wait.
+NO_DEADLINE_S = 10**6
+PRIVATE = {"host": "127.0.0.1", "grpc_port": 0, "tls_cert": None, "timeout_s": NO_DEADLINE_S}
+ADVICE: dict[str, str] = {
+    "UNAUTHENTICATED": "it does not know this key; check SCORER_API_KEY",
+    "UNAVAILABLE": "it is not available; SCORER_TARGET takes HOST:PORT of its gRPC port",
+}
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        """With no target it loads the model, on this thread so that Ctrl-C can interrupt that."""
+        self._target = settings.target
+        self.timeout_s = settings.timeout_s if settings.target else NO_DEADLINE_S
+        connecting = _remote(settings) if settings.target else _own_server(settings)
+        self._loop, self._stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="scorer", daemon=True)
+        self._thread.start()
+        try:
+            self._channel, key = self._start(self._stack.enter_async_context(connecting)).result()
+        except BaseException:
+            self.close()
+            raise
+        self._metadata: Metadata = (("authorization", f"Bearer {key}"),)
+
+    def close(self) -> None:
+        async def finish() -> None:
+            await self._stack.aclose()
+            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+        if self._thread.is_alive():
+            self._start(finish()).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+
+    def models(self) -> pb.ModelsResponse:
+        """Also the quick way to learn that the address or the key is wrong."""
+        try:
+            return self._start(self._channel.models(self._metadata, with_questions=True)).result()
+        except ScorerError as error:
+            problem = ADVICE.get(error.reason, error)
+            raise SetupError(f"cannot use the scorer at {self._target}: {problem}") from None
+
+    def evaluate(
+        self, request: pb.EvaluateRequest, timeout_s: float | None = None
+    ) -> Future[pb.EvaluateResponse]:
+        """Cancelling the future cancels the call."""
+        timeout_s = self.timeout_s if timeout_s is None else timeout_s
+        return self._start(patience.evaluate(self._channel, request, self._metadata, timeout_s))
+
+    @contextlib.contextmanager
+    def stream(self) -> Iterator[Send]:
+        """Yield a function that sends a request. An error in its place is its own outcome."""
+        stream = patience.Stream(self._channel, self._metadata, self.timeout_s)
+
+        def send(request: pb.EvaluateRequest | ScorerError) -> Future[Outcome]:
+            self._require_open()
+            outcome = Future[Outcome]()
+            if isinstance(request, ScorerError):
+                outcome.set_result(request)
+            else:
+                self._loop.call_soon_threadsafe(stream.send, request, outcome)
+            return outcome
+
+        running = self._start(stream.run())
+        try:
+            yield send
+        finally:
+            running.cancel()
+
+    def in_order(self, requests: Iterable[pb.EvaluateRequest | ScorerError]) -> Iterator[Outcome]:
+        with self.stream() as send:
+            pending = deque[Future[Outcome]]()
+            for request in requests:
+                pending.append(send(request))
+                while pending and (len(pending) == STREAM_WINDOW or pending[0].done()):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def as_they_come(
+        self, work: Iterable[tuple[T, pb.EvaluateRequest]]
+    ) -> Iterator[tuple[T, Outcome]]:
+        """For a caller who saves each answer, as it is paid for."""
+        pending: dict[Future[Outcome], T] = {}
+        finished = queue.SimpleQueue[Future[Outcome]]()
+        with self.stream() as send:
+            for item, request in work:
+                pending[outcome := send(request)] = item
+                outcome.add_done_callback(finished.put)
+                while len(pending) == STREAM_WINDOW or not finished.empty():
+                    yield pending.pop(outcome := finished.get()), outcome.result()
+            while pending:
+                yield pending.pop(outcome := finished.get()), outcome.result()
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        self._require_open(work)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _require_open(self, unused: Coroutine[Any, Any, Any] | None = None) -> None:
+        if not self._thread.is_alive():
+            if unused:
+                unused.close()
+            raise SetupError("this scorer is closed")
+
+
+Connecting = contextlib.AbstractAsyncContextManager[tuple[Channel, str]]
+
+
+def _remote(settings: Settings) -> Connecting:
+    key = settings.api_key.get_secret_value() if settings.api_key else read_key(settings.data_dir)
+    if key is None:
+        raise SetupError(f"set SCORER_API_KEY to a key of the scorer at {settings.target}")
+    trusted = trusted_certificates(settings.tls_ca)
+
+    @contextlib.asynccontextmanager
+    async def connected() -> AsyncIterator[tuple[Channel, str]]:
+        channel = Channel(str(settings.target), settings.timeout_s, trusted)
+        async with contextlib.aclosing(channel):
+            yield channel, key
+
+    return connected()
+
+
+def _own_server(settings: Settings) -> Connecting:
+    """A private server on loopback, so that local and remote answers take the same path."""
+    from scorer_service.access.gate import Gate
+    from scorer_service.rpc.server import serving
+    from scorer_service.service.served_model import load_model
+
+    model = load_model(settings)
+    key, private = new_key(), settings.model_copy(update=PRIVATE)
+
+    @contextlib.asynccontextmanager
+    async def connected() -> AsyncIterator[tuple[Channel, str]]:
+        async with (
+            model.running(),
+            serving(model, Gate(key), private) as listener,
+            contextlib.aclosing(Channel(listener.local_target, private.timeout_s)) as channel,
+        ):
+            yield channel, key
+
+    return connected()

@@ -1,0 +1,142 @@
+import itertools
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import grpc
+import pytest
+
+from scorer_service.access import keyring
+from scorer_service.intake.limits import STREAM_WINDOW
+from scorer_service.v1 import scorer_pb2 as pb
+from scorer_service.v1.scorer_pb2_grpc import ScorerServiceStub
+from tests.bodies import rpc
+from tests.processes import invoke
+from tests.servers import (
+    AUTH,
+    KEY,
+    ScriptedEngine,
+    altered,
+    bearer,
+    eventually,
+    failure,
+    reason_and_field,
+    running,
+)
+
+sqlite = pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+
+
+def item(number, **fields):
+    return pb.EvaluateStreamRequest(id=str(number), request=rpc(**fields))
+
+
+def stream(service, items, key=KEY):
+    return service.stub.EvaluateStream(iter(items), metadata=tuple(bearer(key).items()))
+
+
+def test_each_request_has_its_own_answer_or_error(scripted):
+    replies = {
+        r.id: r for r in stream(scripted, [item(0), item(1, model="other"), item(2, state={})])
+    }
+    assert replies["0"].response == scripted.evaluate(rpc())
+    assert (replies["1"].error.reason, replies["2"].error.field) == ("UNKNOWN_MODEL", "state")
+    assert (
+        reason_and_field(failure(list, stream(scripted, [item(0)], "no")))[0] == "UNAUTHENTICATED"
+    )
+
+
+def test_bytes_that_are_no_message_cost_only_their_place(scripted):
+    with grpc.insecure_channel(scripted.target) as channel:
+        call = channel.stream_stream("/scorer_service.v1.ScorerService/EvaluateStream")
+        sent = iter([b"\xff\xff", item(1).SerializeToString()])
+        replies = map(pb.EvaluateStreamResponse.FromString, call(sent, metadata=AUTH))
+        assert {reply.id: reply.error.reason for reply in replies} == {
+            "": "INVALID_REQUEST",
+            "1": "",
+        }
+
+
+def test_each_request_is_charged_even_under_one_stamp_and_none_past_the_credit(
+    tmp_path, store, store_settings, start
+):
+    service = start(store, proxy_secret="a-secret-of-the-proxy")
+    cost = service.evaluate(rpc()).usage.input_tokens
+    key = invoke(
+        tmp_path, "keys", "add", "t", "--credit", 200 * cost + 1, **store_settings
+    ).stdout.strip()
+    metadata = *bearer(key).items(), ("x-scorer-call", "a-secret-of-the-proxy:1")
+    replies = service.stub.EvaluateStream(iter([item("same")] * 300), metadata=metadata)
+    assert (
+        sorted(reply.error.reason for reply in replies)
+        == [""] * 200 + ["INSUFFICIENT_CREDIT"] * 100
+    )
+    assert invoke(tmp_path, "keys", "credit", "t", **store_settings).stdout.strip() == "1"
+
+
+def test_a_full_queue_slows_the_stream_and_leaves_room_for_single_calls(start):
+    service = start(queue_tokens=400)
+    service.engine.open.clear()
+    replies = stream(service, map(item, range(100)))
+    eventually(lambda: service.engine.prompts)
+    time.sleep(0.3)
+    held = len(service.engine.prompts)
+    single = service.stub.Evaluate.future(rpc(), metadata=AUTH)
+    eventually(lambda: len(service.engine.prompts) == held + 1 < 20)
+    service.engine.open.set()
+    assert sum(reply.HasField("response") for reply in replies) == 100
+    assert single.result().answers
+
+
+@sqlite
+def test_a_rate_limit_slows_the_stream(tmp_path, store, store_settings, start):
+    limited = "keys", "add", "t", "--requests-per-minute", 120
+    key, service = invoke(tmp_path, *limited, **store_settings).stdout.strip(), start(store)
+    started = time.monotonic()
+    assert sum(r.HasField("response") for r in stream(service, map(item, range(124)), key)) == 124
+    assert time.monotonic() - started >= 1.9  # Two a second, after the first minute's.
+
+
+def test_a_caller_who_never_reads_is_not_read_either(start):
+    service, taken = start(), itertools.count()
+    padding = "x" * 10_000  # It comes back with the response, so that gRPC's buffers fill soon.
+    replies = stream(service, (item(f"{next(taken)}{padding}") for _ in range(100_000)))
+    counts = [-1]
+    while counts[-1] != len(service.engine.prompts) or not counts[-1]:
+        counts.append(len(service.engine.prompts))
+        time.sleep(1)
+    assert STREAM_WINDOW // 2 < counts[-1] < next(taken) < 5000
+    replies.cancel()
+    eventually(lambda: service.metric("scorer_tokens_queued") == 0)
+
+
+@sqlite
+def test_revoking_a_key_ends_its_idle_stream(tmp_path, store, store_settings, start, monkeypatch):
+    monkeypatch.setattr(keyring, "MAX_AGE_S", 0.1)
+    key, items = (
+        invoke(tmp_path, "keys", "add", "t", **store_settings).stdout.strip(),
+        queue.Queue(),
+    )
+    replies = stream(start(store), iter(items.get, None), key)
+    items.put(item(0))
+    assert next(replies).HasField("response")
+    invoke(tmp_path, "keys", "revoke", "t", **store_settings)
+    assert reason_and_field(failure(next, replies))[0] == "UNAUTHENTICATED"
+    items.put(None)
+
+
+def test_draining_answers_what_was_begun_and_then_says_so(model):
+    engine, answered = ScriptedEngine(), []
+    engine.open.clear()
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        service = stack.enter_context(running(altered(model, engine=engine), queue_tokens=400))
+        channel = grpc.insecure_channel(service.target)  # It outlives the server.
+        replies = ScorerServiceStub(channel).EvaluateStream(map(item, range(1000)), metadata=AUTH)
+        ending = pool.submit(failure, lambda: [answered.append(reply) for reply in replies])
+        eventually(lambda: engine.prompts)
+        threading.Timer(1.5, engine.open.set).start()
+    assert reason_and_field(ending.result())[0] == "UNAVAILABLE"
+    assert 0 < len(answered) == len(engine.prompts) < 20
+    assert all(reply.HasField("response") for reply in answered)

@@ -1,0 +1,158 @@
+import asyncio
+import itertools
+import json
+import math
+import pickle
+
+import pandas as pd
+import polars as pl
+import pytest
+
+import scorer_service
+from scorer_service import AsyncScorer, Scorer, SetupError
+from scorer_service.errors import Reason, ScorerError
+from scorer_service.fits.lookup import Fits
+from scorer_service.intake.limits import STREAM_WINDOW
+from tests.bodies import NOUL, TICKET, choice
+from tests.fits.samples import leaning
+from tests.processes import invoke
+from tests.servers import KEY, MODEL, altered, eventually, running
+
+QUESTIONS = {"late": NOUL}
+
+
+@pytest.fixture
+def scorer(scripted):
+    scripted.engine.scores = lambda prompt: [-len(prompt.shared) / 1000, -1]
+    with Scorer(target=scripted.target, api_key=KEY) as connected:
+        yield connected
+
+
+def test_in_process_and_inside_a_running_loop_it_gives_the_servers_answers(real):
+    async def notebook_cell():
+        with Scorer(MODEL, dtype="float32", readout="plain") as local:
+            return local.ask(TICKET["state"], TICKET["questions"])
+
+    answers = asyncio.run(notebook_cell())
+    expected = real.http.post("/v1/systemone", json=TICKET).json()["answers"]
+    assert answers["team"].choice == expected["team"]["choice"]
+    assert answers["refund"].noul == pytest.approx(expected["refund"]["noul"], abs=1e-4)
+    assert answers["mood"].score == pytest.approx(expected["mood"]["score"], abs=1e-4)
+
+
+def test_ask_many_is_lazy_and_keeps_the_order(scorer):
+    taken = itertools.count()
+    answers = scorer.ask_many(("word " * (next(taken) % 50) for _ in itertools.count()), QUESTIONS)
+    shares = [row["late"].noul for row in itertools.islice(answers, 50)]
+    assert shares[1:] == sorted(shares[1:], reverse=True)
+    assert next(taken) <= 50 + STREAM_WINDOW
+
+
+def test_errors_are_typed_and_name_the_field_as_it_was_written(scorer, scripted):
+    with pytest.raises(scorer_service.InvalidRequest, match=r"questions\.q\.criteria") as caught:
+        scorer.ask("x", {"q": choice()})
+    assert type(pickle.loads(pickle.dumps(caught.value))) is scorer_service.InvalidRequest
+    with pytest.raises(scorer_service.NotFound):
+        scorer.ask("x", ["no such classifier"])
+    with (
+        Scorer(target=scripted.target, api_key="no") as other,
+        pytest.raises(scorer_service.AccessDenied),
+    ):
+        list(other.ask_many(["x"], QUESTIONS))
+    states = ["fine", None, {"a": {1}}, "\ud83d", {"a": math.nan}, "x" * 3 * 2**20]
+    fine, *errors = scorer.ask_many(states, QUESTIONS, return_errors=True)
+    assert (list(fine), {type(error) for error in errors}) == (
+        ["late"],
+        {scorer_service.InvalidRequest},
+    )
+    with pytest.raises(SetupError, match="no setting 'fit'"):
+        Scorer(fit="x")
+
+
+def test_it_tries_again_only_where_that_is_safe_and_until_the_deadline(start):
+    service = start()
+    faults = iter([Reason.OVERLOADED, None, Reason.ENGINE_FAILURE])
+
+    def scores(prompt):
+        if reason := next(faults):
+            raise ScorerError(reason, "no", retry_after_s=0.01)
+        return [-1, -1]
+
+    service.engine.scores = scores
+    with Scorer(target=service.target, api_key=KEY) as scorer:
+        assert scorer.ask("x", QUESTIONS)["late"].noul == 0.5
+        with pytest.raises(ScorerError, match="no"):
+            scorer.ask("x", QUESTIONS)
+        assert len(service.engine.prompts) == 3
+        service.engine.open.clear()
+        with pytest.raises(scorer_service.DeadlineExceeded):
+            scorer.ask("x", QUESTIONS, timeout_s=0.5)
+        eventually(lambda: service.engine.cancelled)
+    with pytest.raises(SetupError, match="closed"):
+        scorer.ask("x", QUESTIONS)
+
+
+def test_the_asyncio_twin_and_classifiers_by_name(model, scripted):
+    async def states():
+        for number in range(300):
+            yield str(number)
+
+    async def main(target):
+        async with AsyncScorer(target=target, api_key=KEY) as scorer:
+            many = [row async for row in scorer.ask_many(states(), ["team"])]
+            frame = await scorer.label(pl.DataFrame({"text": ["x"]}), ["team"], progress=False)
+            return await scorer.ask("x", ["team"]), many, frame
+
+    with running(altered(model, engine=scripted.engine, fits=Fits([leaning()]))) as service:
+        one, many, frame = asyncio.run(main(service.target))
+    assert (one["team"].choice, one["team"].version, many) == ("z", 1, [one] * 300)
+    assert frame.select("team_answer", "team_version", "team_needs_review").row(0) == ("z", 1, True)
+
+
+def test_a_frame_keeps_its_index_and_a_blank_text_costs_its_row(scorer, capsys):
+    frame = pd.DataFrame(
+        {"text": ["Late", None, " ", "Soon"], 5: [1, 2, 3, 4]}, index=[7, 7, "b", 0]
+    )
+    labelled = scorer.label(frame, QUESTIONS, column="text")
+    assert (labelled.index.tolist(), list(frame)) == ([7, 7, "b", 0], ["text", 5])
+    assert labelled["late_answer"].isna().tolist() == [False, True, True, False]
+    assert (labelled["scorer_error"].iloc[1], "4/4" in capsys.readouterr().err) == (
+        "the text is blank",
+        True,
+    )
+    assert scorer.label(frame.iloc[:0], QUESTIONS).empty
+
+
+def test_parquet_keeps_its_types_and_gives_the_answers_of_a_frame(tmp_path, scorer, scripted):
+    stamps = pd.to_datetime(["2026-01-01T00:00:00.000000001Z", None])
+    frame = pd.DataFrame(
+        {"text": ["Late", "A bit late"], "at": stamps, "n": [1.5, None]}, index=["a", "b"]
+    )
+    frame.to_parquet(tmp_path / "in.parquet")
+    (tmp_path / "in.csv").write_text("id,text,late\n007,Late,yes\n")
+    (tmp_path / "q.json").write_text(json.dumps(QUESTIONS))
+
+    def run(verb, name, *more):
+        arguments = (
+            verb,
+            tmp_path / name,
+            "--questions",
+            tmp_path / "q.json",
+            "--column",
+            "text",
+            *more,
+        )
+        return invoke(tmp_path, *arguments, target=scripted.target, api_key=KEY)
+
+    for source in ("in.parquet", "in.csv"):
+        assert run("batch", source, "--out", tmp_path / f"{source}.parquet").exit_code == 0
+    written = pd.read_parquet(tmp_path / "in.parquet.parquet")
+    pd.testing.assert_frame_equal(written[list(frame)], frame)
+    expected = scorer.label(frame, QUESTIONS, column="text")
+    assert written["late_confidence"].tolist() == expected["late_confidence"].tolist()
+    assert pd.read_parquet(tmp_path / "in.csv.parquet")["id"].tolist() == ["007"]
+    assert (
+        json.loads(run("eval", "in.csv.parquet", "--json").stdout)["questions"]["late"]["rows"] == 1
+    )
+    (tmp_path / "bad.parquet").write_text("text\nHi")
+    assert "not a Parquet file" in run("eval", "bad.parquet").stderr
