@@ -93,10 +93,15 @@ class Stream:
                 failed = error.reason and ScorerError(error.reason, error.message, error.field)
                 _resolve(self._unanswered.pop(reply.id)[1], failed or reply.response)
         except grpc.aio.AioRpcError as error:
-            return explained(error)
+            if (failure := explained(error)).reason != Reason.INTERNAL:
+                return failure
         finally:
             writing.cancel()
             call.cancel()
+        try:  # When a write fails, gRPC reports that in place of why the stream ended.
+            await self._channel.models(self._metadata)
+        except ScorerError as error:
+            return error
         return ScorerError(Reason.UNAVAILABLE, "the scorer ended the stream")
 
 

@@ -25,6 +25,8 @@ from scorer_service.v1 import scorer_pb2 as pb
 WINDOW_BYTES = 2 * MAX_REQUEST_BYTES
 MOST_STREAMS, MOST_FOR_A_KEY = 256, 64
 CHECK_EVERY_S = 0.5
+# A client whose write fails may drop the responses that it has not read, so it gets time to.
+LINGER_S = 0.5
 
 
 class Streams:
@@ -81,6 +83,7 @@ class _Stream:
                     reading.cancel()
                     break
         if self._ending:  # What was admitted has been answered by now.
+            await asyncio.sleep(LINGER_S)
             raise self._ending
 
     def _end(self, error: ScorerError) -> None:

@@ -154,7 +154,7 @@ def test_long_questions_and_levels_are_shown_whole(page):
     page.locator(".instructions").last.fill("How upset is the customer, all told? " * 8)
     page.locator(".lines").last.fill("calm " * 20 + "\n" + "furious" * 20)
     ask(page)
-    overflows = "all => all.some(e => e.scrollHeight > e.clientHeight + 1 || e.scrollWidth > e.clientWidth + 1)"
+    overflows = "a => a.some(e => e.scrollHeight + e.scrollWidth > e.clientHeight + e.clientWidth)"
     assert page.locator(".bar").count() == 7
     assert not page.locator(".instructions, .bar, .bar span").evaluate_all(overflows)
 
