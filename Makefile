@@ -5,7 +5,7 @@ GENERATOR := .tools/stubs/bin
 PROTO := proto/scorer_service/v1/scorer.proto
 STUBS_OUT ?= .
 
-.PHONY: serve test lint bench stubs check-stubs
+.PHONY: serve test lint bench gpu-check stubs check-stubs
 
 serve: .venv/installed $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv/cuda)
 	exec $(BIN)/scorer serve $(ARGS)
@@ -21,6 +21,11 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.service $(ARGS)
+
+# Everything for a GPU, on random weights. It needs only torch, transformers and pytest.
+gpu-check:
+	$(PYTHON) -m pytest --noconftest -m gpu tests/engine/test_tree_matches_reference.py tests/engine/test_delta_rule.py
+	for shape in qwen3.5-0.8b qwen3.5-4b; do $(PYTHON) -m benchmarks.engine --shape $$shape || exit 1; done
 
 stubs: .tools/stubs/installed
 	PATH="$(CURDIR)/$(GENERATOR):$$PATH" python -m grpc_tools.protoc -Iproto \

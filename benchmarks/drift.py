@@ -1,49 +1,52 @@
-"""How far bf16 moves probabilities from fp32: python -m benchmarks.drift LABELLED.jsonl..."""
+"""How far bf16 and int8 move answers from fp32: python -m benchmarks.drift LABELLED.jsonl..."""
 
 import argparse
 import asyncio
-import json
 from pathlib import Path
 
 import numpy as np
 
-from rest_bridge import system_one
-from scorer_service.judging.questions import Request
-from scorer_service.rpc.requests import read_request
+from scorer_service.cli.labelled import read_labelled
+from scorer_service.quality import observing
+from scorer_service.quality.examples import Example
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import load_settings
+from scorer_service.tables.table import ReadOptions
+
+CLEAR_MARGIN = 0.1
 
 
 async def probabilities(
-    source: str, dtype: str, requests: list[Request]
+    source: str, dtype: str, examples: list[Example]
 ) -> list[tuple[float, ...]]:
     model = load_model(load_settings(model=source, dtype=dtype, readout="plain"))
     async with model.running():
-        evaluator = model.evaluator
-        results = await asyncio.gather(*(evaluator.score(evaluator.plan(r), "") for r in requests))
-    return [answer.probabilities for answers in results for answer in answers]
+        return [
+            answer.probabilities for answer in await observing.answer(model.evaluator, examples)
+        ]
 
 
 def main(arguments: argparse.Namespace) -> None:
-    requests = []
-    for path in arguments.files:
-        for line in path.read_text("utf-8").splitlines()[: arguments.rows]:
-            row = json.loads(line)
-            body = {"model": "default", "state": row["state"], "questions": row["questions"]}
-            requests.append(read_request(system_one.to_rpc(body)))
-    full, low = (
-        asyncio.run(probabilities(arguments.model, dtype, requests))
-        for dtype in ("float32", "bfloat16")
-    )
-    drift = np.array([np.abs(np.subtract(a, b)).max() for a, b in zip(full, low, strict=True)])
-    median, p99, most = np.percentile(drift, [50, 99, 100])
-    print(f"{len(drift)} answers, {np.mean(drift <= 0.03):.1%} within 0.03")
-    print(f"largest change in an answer: median {median:.4f}, p99 {p99:.4f}, most {most:.4f}")
+    files = (read_labelled(path, None, None, ReadOptions())[0] for path in arguments.files)
+    examples = [row.examples[0] for rows in files for row in rows[: arguments.rows]]
+    full = asyncio.run(probabilities(arguments.model, "float32", examples))
+    clear = [np.ptp(sorted(shares)[-2:]) > CLEAR_MARGIN for shares in full]
+    for dtype in ("bfloat16", "int8"):
+        pairs = list(
+            zip(full, asyncio.run(probabilities(arguments.model, dtype, examples)), strict=True)
+        )
+        drift = [np.abs(np.subtract(a, b)).max() for a, b in pairs]
+        changed = np.array([np.argmax(a) != np.argmax(b) for a, b in pairs])[clear]
+        print(
+            f"{dtype:<10}largest change in each of {len(drift)} answers: mean {np.mean(drift):.4f}, "
+            f"most {max(drift):.4f}; {changed.sum()} of {len(changed)} clear answers changed",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rows", type=int, default=15, help="from each file")
+    parser.add_argument("--rows", type=int, default=8, help="from each file")
     main(parser.parse_args())

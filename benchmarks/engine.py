@@ -23,7 +23,12 @@ from scorer_service.engine.hooks.dense import speed_up
 from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.job import Job
 from scorer_service.engine.tree.runner import TreeRunner
-from scorer_service.models.hardware import choose_device, choose_dtype, tune_host_memory
+from scorer_service.models.hardware import (
+    choose_device,
+    choose_dtype,
+    hide_unusable_kernels,
+    tune_host_memory,
+)
 
 QWEN3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248_320, "head_dim": 256}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -55,7 +60,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         "linear_num_value_heads": 32,
     },
 }
-CASES = WORKLOADS | {"long": Workload(984, 1), "six": Workload(50, 6)}
+CASES = WORKLOADS | {
+    "long": Workload(984, 1),
+    "six": Workload(50, 6),
+    "eight": Workload(50, 8, options=2),
+}
 
 
 def run_together(runner: TreeRunner, requests: Sequence[list[Prompt]], batch_tokens: int) -> None:
@@ -71,6 +80,7 @@ def run_together(runner: TreeRunner, requests: Sequence[list[Prompt]], batch_tok
 async def main(arguments: argparse.Namespace) -> None:
     device = choose_device(arguments.device)
     dtype = choose_dtype(arguments.dtype, device)
+    hide_unusable_kernels(device, dtype)
     config = AutoConfig.for_model(**SHAPES[arguments.shape], tie_word_embeddings=True)
     with device:
         stock = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)

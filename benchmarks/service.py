@@ -58,6 +58,7 @@ class Bench:
         port = free_port()
         data_dir = stack.enter_context(tempfile.TemporaryDirectory())
         settings = {"api_key": KEY, "data_dir": data_dir, "readout": readout, "port": port}
+        settings["dtype"] = dtype
         arguments = ["serve", "--model", self.arguments.model, "--grpc-port", "0"]
         stack.enter_context(
             scorer_server(arguments, settings, f"http://127.0.0.1:{port}/health", checkout)
@@ -70,6 +71,8 @@ class Bench:
         if self.arguments.balanced:
             self.runners["balanced"] = self.start_scorer(stack, "balanced")
 
+        if self.arguments.int8:
+            self.runners["int8"] = self.start_scorer(stack, "plain", dtype="int8")
         if self.arguments.against:
             self.runners["other"] = self.start_scorer(stack, "plain", self.arguments.against)
         if self.arguments.vllm_python:
@@ -178,6 +181,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--balanced", action="store_true", help="time that readout as well")
+    parser.add_argument("--int8", action="store_true", help="time that precision as well")
     parser.add_argument("--against", metavar="DIR", help="another checkout, to time as a peer")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--padded-rounds", type=int, default=1, help="it is slow; 0 leaves it out")

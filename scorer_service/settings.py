@@ -60,7 +60,7 @@ class Settings(BaseSettings):
     model_aliases: Annotated[list[str], NoDecode] = HOSTED_NAMES
     engine: Literal["auto", "tree", "reference", "vllm"] = "auto"
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
     batch_tokens: Count | None = None
     cache_bytes: int | None = Field(None, ge=0)
     vllm_url: HttpUrl | None = None

@@ -78,6 +78,7 @@ class Basis:
     prompt_format: int
     encoder: str | None = None  # Its name, for people.
     encoder_digest: str | None = None
+    precision: str | None = None
 
     def mismatch(self, served: "Basis") -> str | None:
         comparable = self.weights and served.weights
@@ -89,6 +90,8 @@ class Basis:
             return "another chat template"
         if self.prompt_format != served.prompt_format:
             return f"prompt format {self.prompt_format}, not {served.prompt_format}"
+        if served.precision == "int8" != self.precision:
+            return f"another precision ({self.precision or 'not int8'}), and SCORER_DTYPE is int8"
         if self.encoder_digest not in (None, served.encoder_digest):
             return f"another encoder (SCORER_ENCODER={self.encoder})"
         return None

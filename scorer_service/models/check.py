@@ -18,7 +18,7 @@ KNOWN_LAYERS |= {"attention", "mamba", "mlp", "moe"}
 # Each takes effect only thousands of tokens in, where a short check cannot see it.
 LONG_RANGE_SETTINGS = ("attention_chunk_size", "attn_temperature_tuning", "index_topk")
 # The error in the log-probabilities, as a share of their spread over the vocabulary.
-TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.int8: 0.25}
 SAMPLED_TOKENS = 256
 CHUNK_TOKENS = 33  # One past a kernel's block, and it ends inside a branch.
 

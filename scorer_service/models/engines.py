@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from scorer_service.engine.batching import BATCH_TOKENS
+from scorer_service.engine.contract import TokenIds
 from scorer_service.engine.hooks.attention import Unsupported
 from scorer_service.engine.hooks.dense import speed_up
 from scorer_service.engine.hooks.model import HookedModel
@@ -15,7 +16,7 @@ from scorer_service.engine.reference import ReferenceRunner
 from scorer_service.engine.scheduler import Runner, Scheduler
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
-from scorer_service.models import check
+from scorer_service.models import check, int8
 from scorer_service.models.hardware import tune_host_memory
 
 logger = logging.getLogger(__name__)
@@ -31,24 +32,29 @@ def start_engine(
     dtype: torch.dtype | None = None,
     batch_tokens: int | None = None,
     cache_bytes: int | None = None,
+    int8_sample: TokenIds = (),
 ) -> tuple[Scheduler, str]:
     """The engine and its name. `load` returns a new model on its device at each call.
 
-    A model in 16 bits is widened if `dtype` is fp32.
+    A model in 16 bits is widened if `dtype` is fp32. With `int8_sample` it is quantised.
     """
     tune_host_memory()
     model = load()
     device = model.device
-    runner: Runner | str = "it was asked for"
+    runner: Runner | str = "the reference engine was asked for"
     if wanted != "reference":
         runner = check.why_unsupported(model.config.get_text_config()) or _checked_tree(
-            model, dtype
+            model, dtype, int8_sample
         )
     if isinstance(runner, TreeRunner):
         runner.tree.cache_bytes = _default_cache(device) if cache_bytes is None else cache_bytes
         name = "tree"
     else:
         refuse_unless_auto(wanted, str(runner))
+        if int8_sample:
+            raise SetupError(
+                f"SCORER_DTYPE=int8 needs the tree engine, and cannot have it: {runner}"
+            )
         if wanted != "reference":
             logger.warning("using the slower reference engine for this model, because %s", runner)
             del model  # The attempt has altered it.
@@ -66,11 +72,13 @@ def refuse_unless_auto(wanted: str, reason: str | None) -> None:
         )
 
 
-def _checked_tree(model: Any, dtype: torch.dtype | None) -> TreeRunner | str:
+def _checked_tree(model: Any, dtype: torch.dtype | None, int8_sample: TokenIds) -> TreeRunner | str:
     """Or why there is none."""
     vocabulary = model.config.get_text_config().vocab_size
     try:
-        speed_up(model, dtype)
+        speed_up(model, dtype, int8.Int8Projection if int8_sample else None)
+        if int8_sample:
+            int8.quantise(model, int8_sample)
         expected = check.awkward_results(ReferenceRunner(model), vocabulary)
         runner = TreeRunner(HookedModel(model), CPU_CACHE_BYTES)
         found = check.awkward_results(runner, vocabulary)
@@ -78,7 +86,8 @@ def _checked_tree(model: Any, dtype: torch.dtype | None) -> TreeRunner | str:
         return str(error)
     except Exception as error:  # The prompts are ours, so the message holds no user's text.
         return f"its check failed with {type(error).__name__}: {str(error)[:300]}"
-    return check.why_different(found, expected, model.dtype) or runner
+    precision = torch.int8 if int8_sample else model.dtype
+    return check.why_different(found, expected, precision) or runner
 
 
 def _default_cache(device: torch.device) -> int:

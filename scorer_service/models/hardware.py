@@ -51,7 +51,12 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
+    """With int8, that of all but the linear layers."""
+    if name == "int8" and device.type != "cpu":
+        raise SetupError(
+            "SCORER_DTYPE=int8 is for a CPU; set SCORER_DEVICE=cpu or SCORER_DTYPE=auto"
+        )
+    if name in ("auto", "int8"):
         return torch.bfloat16 if has_bfloat16(device) else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 

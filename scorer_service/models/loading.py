@@ -15,7 +15,7 @@ from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.readouts.catalogue import ModelTraits, Readouts
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
-from scorer_service.models import check, checkpoint, engines, hardware, remote
+from scorer_service.models import check, checkpoint, engines, hardware, int8, remote
 from scorer_service.models.encoder import load_encoder
 from scorer_service.models.source import ModelSource, find_source
 from scorer_service.settings import Settings
@@ -70,6 +70,8 @@ def _local(settings: Settings) -> LoadedModel:
     as_stored = dtype == torch.float32 and not (
         quantised or source.adapter
     )  # The engine widens it.
+    is_int8 = settings.dtype == "int8"
+    precision = "int8" if is_int8 else str(dtype).removeprefix("torch.")
     digests: list[str] = []
 
     def load_weights() -> Any:
@@ -81,12 +83,28 @@ def _local(settings: Settings) -> LoadedModel:
             from scorer_service.models.adapter import merge_adapter  # PEFT is slow to import.
 
             model = merge_adapter(model, source.adapter)
-        digests[:] = fingerprint, f"{checkpoint.full_digest(model)} {dtype}"
+        digests[:] = fingerprint, f"{checkpoint.full_digest(model)} {dtype} {precision}"
         return model
 
     engine, name = engines.start_engine(
-        settings.engine, load_weights, dtype, settings.batch_tokens, settings.cache_bytes
+        settings.engine,
+        load_weights,
+        dtype,
+        settings.batch_tokens,
+        settings.cache_bytes,
+        plain.opening if is_int8 else (),
     )
+    if is_int8 and not int8.has_int8_hardware():
+        logger.warning(
+            "this CPU has neither VNNI nor AMX, so int8 is slower than SCORER_DTYPE=auto"
+        )
+    elif (
+        device.type == "cpu"
+        and name == "tree"
+        and settings.dtype == "auto"
+        and int8.has_int8_hardware()
+    ):
+        logger.info("SCORER_DTYPE=int8 would be faster on this CPU, and a little less exact")
     affordable = int(CPU_QUEUE_FLOP / (2 * parameters)) if device.type == "cpu" else None
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
     longest = min(context or settings.max_sequence_tokens, settings.max_sequence_tokens)
@@ -94,10 +112,10 @@ def _local(settings: Settings) -> LoadedModel:
         source,
         Readouts(plain, ModelTraits(engine.layers, parameters, longest, source.trained)),
         engine,
-        _basis(source, digests[0], plain),
+        replace(_basis(source, digests[0], plain), precision=precision),
         digests[1],
         min(affordable or MOST_QUEUE_TOKENS, MOST_QUEUE_TOKENS),
-        f"the {name} engine ({device}, {str(dtype).removeprefix('torch.')})",
+        f"the {name} engine ({device}, {precision})",
     )
 
 

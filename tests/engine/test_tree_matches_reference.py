@@ -17,6 +17,7 @@ from scorer_service.engine.hooks.delta_rule import torch_delta_rule
 from scorer_service.engine.hooks.model import HookedModel, Kernels
 from scorer_service.engine.job import Job
 from scorer_service.engine.tree.runner import TreeRunner
+from scorer_service.models.engines import start_engine
 from tests.tiny_models import (
     FAMILIES,
     VOCABULARY,
@@ -176,3 +177,10 @@ def test_weights_are_held_in_16_bits_only_where_that_loses_nothing(monkeypatch, 
     assert_close(run_job(TreeRunner(HookedModel(model), 0), prompts), expected)
     halved = model.model.layers[0].self_attn.q_proj._halved is not None
     assert halved == (stored == torch.bfloat16 and platform.machine() == "x86_64")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3.5", "gpt-oss"])
+def test_the_packed_kernels_pass_the_start_up_check_on_cuda(family):
+    _, name = start_engine("tree", lambda: tiny_model(family).to("cuda", torch.bfloat16))
+    assert name == "tree"

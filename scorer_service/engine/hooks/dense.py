@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from scorer_service.engine.outputs import decoder_layers
 from scorer_service.engine.projection import Projection
 
+Project = Callable[..., Any]  # Makes a Projection, or its like, from a weight and a bias.
 # From this size on, fp32 weights are held in 16 bits where that loses nothing.
 LARGE_MODEL_WEIGHTS = 10**9
 # The gate, the input and the output of a gated MLP. One name for the first two means one matrix.
@@ -51,9 +52,9 @@ class RmsNorm(nn.Module):
 
 
 @torch.no_grad()
-def speed_up(model: Any, dtype: torch.dtype | None = None) -> None:
+def speed_up(model: Any, dtype: torch.dtype | None = None, project: Project | None = None) -> None:
     """Also widens the model to `dtype`, a layer at a time, so that it is never held twice."""
-    project = partial(Projection, compact=model.num_parameters() > LARGE_MODEL_WEIGHTS)
+    project = project or partial(Projection, compact=model.num_parameters() > LARGE_MODEL_WEIGHTS)
     widens = dtype == torch.float32 != model.dtype
     for part in [*decoder_layers(model), model.get_decoder()]:
         if widens:
@@ -68,7 +69,7 @@ def speed_up(model: Any, dtype: torch.dtype | None = None) -> None:
             weight.data = weight.data.clone()
 
 
-def project_linears(parent: nn.Module, project: Callable[..., Projection] = Projection) -> None:
+def project_linears(parent: nn.Module, project: Project = Projection) -> None:
     replace_modules(parent, lambda m: project(m.weight, m.bias) if _is_plain_linear(m) else None)
 
 
@@ -88,7 +89,7 @@ def _is_plain_linear(module: Any) -> bool:
     return plain and module.weight.dtype in (torch.float32, torch.bfloat16)
 
 
-def _gated_mlp(project: Callable[..., Projection], module: nn.Module) -> GatedMlp | None:
+def _gated_mlp(project: Project, module: nn.Module) -> GatedMlp | None:
     linears: Any = {name: m for name, m in module.named_children() if _is_plain_linear(m)}
     if not (names := next((n for n in MLP_NAMES if set(n) == set(linears)), None)):
         return None

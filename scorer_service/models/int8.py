@@ -1,0 +1,137 @@
+"""Rewrites a model's linear layers to 8-bit products, on oneDNN.
+
+One scale for each token is all that the fast kernel takes, and a few huge channels would use up its
+range. So each input is centred, balanced against the weights, and rotated; the weights undo that.
+"""
+
+import math
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+
+from scorer_service.engine.contract import TokenIds
+from scorer_service.engine.projection import PACKING_ROWS, Projection
+from scorer_service.errors import SetupError
+
+ROTATED_CHANNELS = 64
+PAIR = torch.tensor([[1.0, 1.0], [1.0, -1.0]])  # Its Kronecker powers are Hadamard matrices.
+ZERO = 128  # The kernel takes unsigned inputs.
+
+
+def has_int8_hardware() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
+
+
+class _Input:
+    """Turns a tensor into 8 bits, once for all the layers that read it."""
+
+    def __init__(self, samples: Tensor, weights: list[Tensor]) -> None:
+        rows = samples.flatten(0, -2)[1:].float()  # The first token is unlike all others.
+        self.mean, spread = rows.mean(0), rows.std(0)
+        weight_size = sum(weight.float().square_().sum(0) for weight in weights) ** 0.5
+        # A channel that was quiet in the sample may not be so on other texts.
+        floors = (
+            size + 0.25 * size.median() + 1e-9
+            for size in map(torch.as_tensor, (weight_size, spread))
+        )
+        self.gain = torch.div(*floors).sqrt_().to(samples.dtype)
+        self._shift = (-self.mean * self.gain).to(samples.dtype)
+        self.mean = -self._shift.float() / self.gain  # As it is after that rounding.
+        self.block = math.gcd(len(self.mean), ROTATED_CHANNELS)
+        self.signs = reduce(torch.kron, [PAIR] * int(math.log2(self.block)), torch.ones(1, 1))
+        self._rotate = Projection(self.signs.to(samples.dtype), None)
+        self._last: tuple[Tensor, Tensor, Tensor] | None = None
+        self._readers = self._left = len(weights)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Its bytes as [rows, channels], and each row's scale as [rows, 1]."""
+        if not self._last or self._last[0] is not x:
+            balanced = torch.addcmul(self._shift, x.to(self.gain.dtype), self.gain)
+            rotated = self._rotate.forward(balanced.view(-1, self.block)).view(-1, x.shape[-1])
+            scale = rotated.abs().amax(1, keepdim=True).div_(126).add_(1e-20)
+            whole = rotated.div_(scale).round_().to(torch.int8).view(torch.uint8)
+            self._last, self._left = (x, whole.bitwise_xor_(ZERO), scale), self._readers
+        found, self._left = self._last[1:], self._left - 1
+        if not self._left:
+            self._last = None
+        return found
+
+
+class Int8Projection(nn.Module):
+    """It stands for a Projection, and is a plain one until `quantise` has run."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.dtype, self.bias = weight.dtype, None if bias is None else bias.detach()
+        self.out_features, self.in_features = weight.shape
+        self.weight = weight.detach()
+        self.seen: Tensor | None = None  # Its last input.
+        self._input: _Input | None = None
+
+    def quantise(self, source: _Input, levels: int) -> None:
+        weight = self.weight.float()
+        self._bias = (weight @ source.mean + (0 if self.bias is None else self.bias)).to(self.dtype)
+        blocks = (weight / source.gain).view(-1, source.block)
+        weight = Projection(source.signs / source.block, None).forward(blocks).view_as(weight)
+        self._scales = weight.abs().amax(1).div_(levels).add_(1e-20)
+        self._packed = _pack(weight.div_(self._scales[:, None]).round_().to(torch.int8))
+        self._zeros = torch.zeros_like(self._scales, dtype=torch.long)
+        self._input, self.weight, self.seen = source, self.weight.new_empty(0), None
+
+    def forward(self, x: Tensor, with_silu: bool = False, times: Tensor | None = None) -> Tensor:
+        if self._input:
+            whole, scale = self._input(x)
+            y = _product(whole, self._packed, self._scales, self._zeros, self.dtype)
+            y = torch.addcmul(self._bias, y, scale, out=y).view(*x.shape[:-1], -1)
+        else:
+            self.seen, y = x, linear(x.to(self.dtype), self.weight, self.bias)
+        return silu(y, inplace=True) if with_silu else y if times is None else y.mul_(times)
+
+
+@torch.no_grad()
+def quantise(model: Any, sample: TokenIds) -> None:
+    """`sample` is a prompt of our own, which shows how large each channel tends to be."""
+    levels, layers = _exact_levels(), [m for m in model.modules() if isinstance(m, Int8Projection)]
+    for layer in layers:
+        layer.seen = None
+    model(input_ids=torch.tensor([sample]), use_cache=False, logits_to_keep=torch.tensor([-1]))
+    readers: dict[int, list[Int8Projection]] = {}
+    for layer in layers:
+        if layer.seen is not None and layer.seen[..., 0].numel() > len(sample) // 2:
+            readers.setdefault(id(layer.seen), []).append(layer)
+    for same in readers.values():
+        assert same[0].seen is not None
+        source = _Input(same[0].seen.to(same[0].dtype), [layer.weight for layer in same])
+        for layer in same:
+            layer.quantise(source, levels)
+
+
+def _exact_levels() -> int:
+    """Without VNNI, sums of two products can overflow 16 bits unless the weights take only 7."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randint(200, 256, (37, 256), generator=generator, dtype=torch.uint8)
+    signs = torch.randint(2, (64, 256), generator=generator) * 2 - 1
+    for levels in (127, 63):
+        weight = (signs * levels).to(torch.int8)
+        found = _product(x, _pack(weight), torch.ones(64), torch.zeros(64).long(), torch.float32)
+        if torch.equal(found.long(), (x.long() - ZERO) @ weight.long().T):
+            return levels
+    raise SetupError("this CPU's 8-bit products are not exact; use SCORER_DTYPE=auto")
+
+
+def _pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.onednn.qlinear_prepack(weight, [PACKING_ROWS, weight.shape[1]])
+    return packed
+
+
+def _product(
+    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, dtype: torch.dtype
+) -> Tensor:
+    y: Tensor = torch.ops.onednn.qlinear_pointwise(
+        x, 1.0, ZERO, packed, scales, zeros, None, 1.0, 0, dtype, "none", [], ""
+    )
+    return y

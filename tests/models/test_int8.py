@@ -1,0 +1,66 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from scorer_service.engine.contract import Prompt
+from scorer_service.engine.hooks.dense import speed_up
+from scorer_service.engine.hooks.model import HookedModel
+from scorer_service.engine.tree.runner import TreeRunner
+from scorer_service.errors import SetupError
+from scorer_service.models import hardware, int8
+from scorer_service.service.served_model import load_model
+from scorer_service.settings import Settings
+from tests.bodies import TICKET
+from tests.fits.samples import BASIS
+from tests.servers import MODEL, running
+from tests.tiny_models import reference_runner, run_job, tiny_model
+
+
+def test_a_few_huge_channels_do_not_cost_the_others_their_precision():
+    torch.manual_seed(0)
+    sizes = torch.ones(256).index_fill_(0, torch.tensor([3, 200]), 300)
+    weight, bias = torch.randn(64, 256) / sizes, torch.randn(64)
+    sample, new = torch.randn(2, 1, 100, 256) * sizes + 5
+    layer = int8.Int8Projection(weight, bias)
+    layer.quantise(int8._Input(sample, [weight]), int8._exact_levels())
+    expected = new @ weight.T + bias
+    assert 0 < (layer(new) - expected).norm() / expected.norm() < 0.05
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3.5", "gemma3", "granite-hybrid"])
+def test_int8_stays_near_float32(family):
+    model, prompts = tiny_model(family), [Prompt((), tuple(range(40, 9, -1)), ((1,), (2,), (3,)))]
+    [expected] = run_job(reference_runner(model), prompts)
+    speed_up(model := copy.deepcopy(model), None, int8.Int8Projection)
+    int8.quantise(model, tuple(range(64)))
+    [found] = run_job(TreeRunner(HookedModel(model), 0), prompts)
+    found, expected = (torch.tensor(result.log_probs).softmax(0) for result in (found, expected))
+    assert 0 < (found - expected).abs().max() < 0.06
+
+
+def test_a_real_model_gives_the_same_answers_under_another_fingerprint(model, real):
+    served = load_model(Settings(model=MODEL, device="cpu", dtype="int8", readout="plain"))
+    with running(served, owned=True) as service:
+        ours, full = (
+            s.http.post("/v1/systemone", json=TICKET).json()["answers"] for s in (service, real)
+        )
+    assert ours["team"]["probabilities"] == pytest.approx(full["team"]["probabilities"], abs=0.06)
+    assert ("int8" in served.description, served.fingerprint != model.fingerprint) == (True, True)
+
+
+def test_a_kernel_that_is_not_exact_is_refused(monkeypatch):
+    product = int8._product
+    monkeypatch.setattr(int8, "_product", lambda *inputs: product(*inputs).clamp(max=1000))
+    with pytest.raises(SetupError, match="not exact"):
+        int8._exact_levels()
+
+
+def test_int8_is_for_a_cpu_and_for_fits_that_were_made_in_it():
+    with pytest.raises(SetupError, match="for a CPU"):
+        hardware.choose_dtype("int8", torch.device("cuda"))
+    served = replace(BASIS, precision="int8")
+    for made_in in (None, "bfloat16"):
+        assert "another precision" in replace(BASIS, precision=made_in).mismatch(served)
+    assert not served.mismatch(served)
