@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> None:
         drift = [np.abs(np.subtract(a, b)).max() for a, b in pairs]
         changed = np.array([np.argmax(a) != np.argmax(b) for a, b in pairs])[clear]
         print(
-            f"{dtype:<10}largest change in each of {len(drift)} answers: mean {np.mean(drift):.4f}, "
+            f"{dtype:<10}largest change in {len(drift)} answers: mean {np.mean(drift):.4f}, "
             f"most {max(drift):.4f}; {changed.sum()} of {len(changed)} clear answers changed",
             flush=True,
         )

@@ -53,7 +53,11 @@ class Bench:
         self.runners: dict[str, Runner] = {}
 
     def start_scorer(
-        self, stack: contextlib.ExitStack, readout: str, checkout: str | None = None
+        self,
+        stack: contextlib.ExitStack,
+        readout: str,
+        checkout: str | None = None,
+        dtype: str = "auto",
     ) -> Runner:
         port = free_port()
         data_dir = stack.enter_context(tempfile.TemporaryDirectory())

@@ -54,6 +54,7 @@ class Settings(BaseSettings):
     model: str | None = None
     revision: str | None = None
     chat_template: Path | None = None
+    prompt: Path | None = None
     adapter: str | None = None
     fits: Path | None = None
     model_id: str | None = None
@@ -89,7 +90,7 @@ class Settings(BaseSettings):
             return [name.strip() for name in value.split(",") if name.strip()]
         return value
 
-    @field_validator("data_dir", "fits", "chat_template", "tls_cert", "tls_key", "tls_ca")
+    @field_validator("data_dir", "fits", "chat_template", "prompt", "tls_cert", "tls_key", "tls_ca")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and path.expanduser()

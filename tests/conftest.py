@@ -39,8 +39,9 @@ if os.environ.get("PYTEST_XDIST_WORKER"):  # Two pools of threads on the same co
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
-    if item.get_closest_marker("vllm") and not os.environ.get("VLLM_PYTHON"):
-        pytest.skip("VLLM_PYTHON is not set")
+    for peer in ("vllm", "flide"):
+        if item.get_closest_marker(peer) and not os.environ.get(f"{peer.upper()}_PYTHON"):
+            pytest.skip(f"{peer.upper()}_PYTHON is not set")
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +54,7 @@ def blending(model):
     """The same model with the default readout, and so with the default encoder."""
     name, old = Settings().encoder, model.evaluator.readouts
     encoder = load_encoder(name, torch.device("cpu"), model.evaluator.engine.thread, caches=True)
-    served = altered(model, readouts=Readouts(old.plain, old.traits, encoder), readout="auto")
+    served = altered(model, readouts=Readouts(old.own, old.traits, encoder), readout="auto")
     return replace(served, basis=replace(model.basis, encoder=name, encoder_digest=encoder.digest))
 
 

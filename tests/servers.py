@@ -80,7 +80,7 @@ def altered(model, **changes):
     if "engine" in changes:
         old = model.evaluator.readouts
         traits = old.traits._replace(layers=changes["engine"].layers)
-        changes = {"readouts": Readouts(old.plain, traits, old.encoder)} | changes
+        changes = {"readouts": Readouts(old.own, traits, old.encoder)} | changes
     return dataclasses.replace(model, evaluator=dataclasses.replace(model.evaluator, **changes))
 
 

@@ -10,7 +10,7 @@ from scorer_service.api.answer_columns import added_columns
 from scorer_service.cli.files import checked_request
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import state_digest
-from scorer_service.judging.questions import Question
+from scorer_service.judging.questions import JsonText, Question
 from scorer_service.quality.examples import Example
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import ReadOptions, Row, Table, state_of
@@ -44,7 +44,7 @@ def read_unlabelled(
     asked = [q for q in checked_request("", questions, "")[1].questions if isinstance(q, Question)]
     rows: dict[str, UnlabelledRow] = {}
     for row, state in sorted(kept, key=lambda pair: pair[0].line):
-        shown = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False)
+        shown = state if isinstance(state, str) else JsonText(json.dumps(state, ensure_ascii=False))
         examples = [
             Example(row.line, id_, shown, q, 0) for id_, q in zip(questions, asked, strict=True)
         ]

@@ -1,6 +1,8 @@
 """What every engine takes and returns."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -90,3 +92,8 @@ def label_branches(labels: tuple[TokenIds, ...]) -> Mapping[TokenIds, list[int]]
             if token not in following:
                 following.append(token)
     return branches
+
+
+def common_length(left: Sequence[object], right: Sequence[object]) -> int:
+    differences = itertools.compress(itertools.count(), map(operator.ne, left, right))
+    return next(differences, min(len(left), len(right)))

@@ -87,7 +87,7 @@ class Basis:
         if self.adapter != served.adapter:
             return "another adapter" if self.adapter else "no adapter"
         if self.chat_template != served.chat_template:
-            return "another chat template"
+            return "another chat template or prompt file"
         if self.prompt_format != served.prompt_format:
             return f"prompt format {self.prompt_format}, not {served.prompt_format}"
         if served.precision == "int8" != self.precision:

@@ -1,4 +1,4 @@
-"""What a model's chat template writes around a message. Users' text never passes through it."""
+"""What a model's chat template writes around a message."""
 
 import datetime
 import itertools
@@ -14,6 +14,7 @@ MESSAGE, EARLIER_MESSAGE, EARLIER_ANSWER = "\x00message\x00", "\x00asked\x00", "
 # For templates that write today's date. The real one would change the answers overnight.
 PINNED_DATE = datetime.datetime(2026, 1, 1)
 DATE_CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcdDeFHIjmMpSTuwxXyYzZ"]
+PINNED_FIELDS = {code: PINNED_DATE.strftime(code) for code in DATE_CODES}
 # Hides transformers' function of this name. A template can be given data, but no function.
 STRFTIME_MACRO = (
     "{% macro strftime_now(pattern) %}{% set date = namespace(text=pattern) %}"
@@ -30,19 +31,30 @@ CLOSING_TAG = re.compile(r"/|end|stop", re.IGNORECASE)
 Turns = Sequence[tuple[str, str]]  # A message and its answer.
 
 
+def require_template(tokenizer: Any) -> None:
+    if not tokenizer.chat_template:
+        raise SetupError("the model has no chat template; name a file with SCORER_CHAT_TEMPLATE")
+
+
+def render_chat(tokenizer: Any, messages: list[dict[str, str]], **switches: bool) -> str:
+    rendered: str = tokenizer.apply_chat_template(
+        messages,
+        tokenize=False,
+        add_generation_prompt=True,
+        chat_template=STRFTIME_MACRO + tokenizer.get_chat_template(),
+        pinned_date=PINNED_FIELDS,
+        **switches,
+    )
+    return rendered
+
+
 def around_message(tokenizer: Any, earlier: Turns) -> tuple[str, str]:
     """All before the user's message, and all from there to the assistant's turn."""
     contents = [*(content for turn in earlier for content in turn), MESSAGE]
     roles = itertools.cycle(["user", "assistant"])
+    messages = [{"role": next(roles), "content": content} for content in contents]
     try:
-        rendered: str = tokenizer.apply_chat_template(
-            [{"role": next(roles), "content": content} for content in contents],
-            tokenize=False,
-            add_generation_prompt=True,
-            chat_template=STRFTIME_MACRO + tokenizer.get_chat_template(),
-            pinned_date={code: PINNED_DATE.strftime(code) for code in DATE_CODES},
-            **NO_THINKING,
-        )
+        rendered = render_chat(tokenizer, messages, **NO_THINKING)
     except TemplateError as error:
         raise SetupError(f"the model's chat template failed: {error}") from error
     if rendered.count(MESSAGE) != 1:

@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 class Kind(enum.StrEnum):
@@ -10,12 +11,21 @@ class Kind(enum.StrEnum):
     SCORE = "score"
 
 
+# How content was sent. Only a checkpoint's own prompt tells these apart.
+Form = Literal["text", "json", "absent"]
+
+
+class JsonText(str):
+    """A state that was sent as JSON."""
+
+
 @dataclass(frozen=True, order=True)
 class Option:
     """An option of a choice, a side of a yes-or-no question, or a level, which has no name."""
 
     name: str
     description: str
+    form: Form = field(default="text", compare=False)
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Question:
     kind: Kind
     instructions: str
     options: tuple[Option, ...]  # Yes comes before No, and levels run from low to high.
+    form: Form = field(default="text", compare=False)  # Of the instructions.
     # Shown with no line quoted, as the fits of format 1 were made. No request can set it.
     verbatim: bool = field(default=False, compare=False)
 

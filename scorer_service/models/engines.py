@@ -32,11 +32,12 @@ def start_engine(
     dtype: torch.dtype | None = None,
     batch_tokens: int | None = None,
     cache_bytes: int | None = None,
-    int8_sample: TokenIds = (),
+    opening: TokenIds = (),
+    in_int8: bool = False,
 ) -> tuple[Scheduler, str]:
     """The engine and its name. `load` returns a new model on its device at each call.
 
-    A model in 16 bits is widened if `dtype` is fp32. With `int8_sample` it is quantised.
+    A model in 16 bits is widened if `dtype` is fp32. `opening` is how most prompts begin.
     """
     tune_host_memory()
     model = load()
@@ -44,14 +45,14 @@ def start_engine(
     runner: Runner | str = "the reference engine was asked for"
     if wanted != "reference":
         runner = check.why_unsupported(model.config.get_text_config()) or _checked_tree(
-            model, dtype, int8_sample
+            model, dtype, opening, in_int8
         )
     if isinstance(runner, TreeRunner):
         runner.tree.cache_bytes = _default_cache(device) if cache_bytes is None else cache_bytes
         name = "tree"
     else:
         refuse_unless_auto(wanted, str(runner))
-        if int8_sample:
+        if in_int8:
             raise SetupError(
                 f"SCORER_DTYPE=int8 needs the tree engine, and cannot have it: {runner}"
             )
@@ -72,21 +73,25 @@ def refuse_unless_auto(wanted: str, reason: str | None) -> None:
         )
 
 
-def _checked_tree(model: Any, dtype: torch.dtype | None, int8_sample: TokenIds) -> TreeRunner | str:
+def _checked_tree(
+    model: Any, dtype: torch.dtype | None, opening: TokenIds, in_int8: bool
+) -> TreeRunner | str:
     """Or why there is none."""
     vocabulary = model.config.get_text_config().vocab_size
     try:
-        speed_up(model, dtype, int8.Int8Projection if int8_sample else None)
-        if int8_sample:
-            int8.quantise(model, int8_sample)
+        speed_up(model, dtype, int8.Int8Projection if in_int8 else None)
         expected = check.awkward_results(ReferenceRunner(model), vocabulary)
         runner = TreeRunner(HookedModel(model), CPU_CACHE_BYTES)
+        if opening:
+            runner.pin(opening)
+        if in_int8:  # After the opening: its first token is the one that 8 bits would harm most.
+            int8.quantise(model, len(opening))
         found = check.awkward_results(runner, vocabulary)
     except Unsupported as error:
         return str(error)
     except Exception as error:  # The prompts are ours, so the message holds no user's text.
         return f"its check failed with {type(error).__name__}: {str(error)[:300]}"
-    precision = torch.int8 if int8_sample else model.dtype
+    precision = torch.int8 if in_int8 else model.dtype
     return check.why_different(found, expected, precision) or runner
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from scorer_service.engine.contract import TokenIds
 from scorer_service.engine.projection import PACKING_ROWS, Projection
 from scorer_service.errors import SetupError
 
@@ -92,17 +91,16 @@ class Int8Projection(nn.Module):
         return silu(y, inplace=True) if with_silu else y if times is None else y.mul_(times)
 
 
-@torch.no_grad()
-def quantise(model: Any, sample: TokenIds) -> None:
-    """`sample` is a prompt of our own, which shows how large each channel tends to be."""
+@torch.inference_mode()
+def quantise(model: Any, tokens: int) -> None:
+    """The model's last pass, of so many tokens, shows how large each channel tends to be."""
     levels, layers = _exact_levels(), [m for m in model.modules() if isinstance(m, Int8Projection)]
-    for layer in layers:
-        layer.seen = None
-    model(input_ids=torch.tensor([sample]), use_cache=False, logits_to_keep=torch.tensor([-1]))
     readers: dict[int, list[Int8Projection]] = {}
     for layer in layers:
-        if layer.seen is not None and layer.seen[..., 0].numel() > len(sample) // 2:
+        if layer.seen is not None and layer.seen[..., 0].numel() >= tokens:
             readers.setdefault(id(layer.seen), []).append(layer)
+        else:  # It runs on few tokens, so it stays as it is.
+            layer.weight = layer.weight.clone()
     for same in readers.values():
         assert same[0].seen is not None
         source = _Input(same[0].seen.to(same[0].dtype), [layer.weight for layer in same])

@@ -14,9 +14,11 @@ from scorer_service.fits.fit import Basis
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.readouts.catalogue import ModelTraits, Readouts
 from scorer_service.judging.readouts.plain import Plain
+from scorer_service.judging.readouts.template.readout import Template
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 from scorer_service.models import check, checkpoint, engines, hardware, int8, remote
 from scorer_service.models.encoder import load_encoder
+from scorer_service.models.prompt_file import load_template
 from scorer_service.models.source import ModelSource, find_source
 from scorer_service.settings import Settings
 
@@ -40,15 +42,15 @@ class LoadedModel(NamedTuple):
 
 def load(settings: Settings, encoder_for_fits: bool = False) -> LoadedModel:
     loaded = _remote(settings) if settings.engine == "vllm" else _local(settings)
-    plain, traits = loaded.readouts.plain, loaded.readouts.traits
+    own, traits = loaded.readouts.own, loaded.readouts.traits
     may_blend = settings.readout == "auto" and (settings.fits or not traits.keeps_balanced)
     wanted = may_blend or settings.readout == "names" or encoder_for_fits
-    if wanted and settings.encoder.lower() != "none":
+    if wanted and isinstance(own, Plain) and settings.encoder.lower() != "none":
         thread = loaded.engine.thread if isinstance(loaded.engine, Scheduler) else None
         device = hardware.choose_device(settings.device if thread else "cpu")
         encoder = load_encoder(settings.encoder, device, thread, settings.cache_bytes != 0)
         basis = replace(loaded.basis, encoder=settings.encoder, encoder_digest=encoder.digest)
-        loaded = loaded._replace(readouts=Readouts(plain, traits, encoder), basis=basis)
+        loaded = loaded._replace(readouts=Readouts(own, traits, encoder), basis=basis)
     hardware.dismiss_openmp_threads()
     return loaded
 
@@ -62,7 +64,8 @@ def _local(settings: Settings) -> LoadedModel:
 
     # The small files first, so that an unusable model is refused before its weights download.
     config = checkpoint.load_config(source.checkpoint, source.revision)
-    plain = Plain(ChatTokenizer(_tokenizer(source, settings)))
+    tokenizer = _tokenizer(source, settings)
+    own = load_template(source, settings, tokenizer, config) or Plain(ChatTokenizer(tokenizer))
     engines.refuse_unless_auto(settings.engine, check.why_unsupported(config.get_text_config()))
     parameters = checkpoint.count_parameters(config)
     if not (quantised := checkpoint.check_quantisation(source.checkpoint, config, device)):
@@ -92,7 +95,8 @@ def _local(settings: Settings) -> LoadedModel:
         dtype,
         settings.batch_tokens,
         settings.cache_bytes,
-        plain.opening if is_int8 else (),
+        own.opening,
+        is_int8,
     )
     if is_int8 and not int8.has_int8_hardware():
         logger.warning(
@@ -110,9 +114,9 @@ def _local(settings: Settings) -> LoadedModel:
     longest = min(context or settings.max_sequence_tokens, settings.max_sequence_tokens)
     return LoadedModel(
         source,
-        Readouts(plain, ModelTraits(engine.layers, parameters, longest, source.trained)),
+        Readouts(own, ModelTraits(engine.layers, parameters, longest, source.trained)),
         engine,
-        replace(_basis(source, digests[0], plain), precision=precision),
+        replace(_basis(source, digests[0], own), precision=precision),
         digests[1],
         min(affordable or MOST_QUEUE_TOKENS, MOST_QUEUE_TOKENS),
         f"the {name} engine ({device}, {precision})",
@@ -125,20 +129,20 @@ def _remote(settings: Settings) -> LoadedModel:
     served = remote.find_remote_model(settings)
     source = find_source(settings, served.checkpoint)
     tokenizer = _tokenizer(source, settings)
-    plain = Plain(ChatTokenizer(tokenizer))
     remote.check_tokens(settings, served, tokenizer)
     engine = remote.engine_for(settings, served.id)
-    parameters = None
+    config = parameters = None
     with contextlib.suppress(SetupError):  # The folder may hold a tokenizer alone.
         config = checkpoint.load_config(source.checkpoint, source.revision)
         parameters = checkpoint.count_parameters(config)
+    own = load_template(source, settings, tokenizer, config) or Plain(ChatTokenizer(tokenizer))
     # vLLM needs room for the one token that it samples.
     longest = min(served.max_model_len - 1, settings.max_sequence_tokens)
     return LoadedModel(
         source,
-        Readouts(plain, ModelTraits(engine.layers, parameters, longest, source.trained)),
+        Readouts(own, ModelTraits(engine.layers, parameters, longest, source.trained)),
         engine,
-        _basis(source, None, plain),
+        _basis(source, None, own),
         f"vLLM {served.checkpoint}",
         MOST_QUEUE_TOKENS,
         "vLLM",
@@ -157,6 +161,6 @@ def _tokenizer(source: ModelSource, settings: Settings) -> Any:
     return tokenizer
 
 
-def _basis(source: ModelSource, weights: str | None, plain: Plain) -> Basis:
-    template, adapter = plain.tokenizer.template_digest, source.adapter_digest()
+def _basis(source: ModelSource, weights: str | None, own: Plain | Template) -> Basis:
+    template, adapter = own.digest, source.adapter_digest()
     return Basis(source.name, weights, adapter, template, PROMPT_FORMAT_VERSION)

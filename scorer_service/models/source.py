@@ -5,16 +5,18 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from scorer_service.errors import SetupError
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 from scorer_service.settings import Settings
 
 CONTRACT_FILE = "scorer_contract.json"
+PROMPT_FILE = "decision_config.json"
 NECRO_FILES = ("necro_adapter.json", "necro_model.json")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -30,6 +32,18 @@ class Contract(BaseModel):
     prompt_format: int = PROMPT_FORMAT_VERSION
 
 
+class _NecroRecord(BaseModel):
+    """It says what the weights are, but not the prompt that they were trained on."""
+
+    model_id: str | None = None
+    base_checkpoint: str | None = Field(None, alias="checkpoint")
+    revision: str | None = None
+    recommended_temperatures: dict[str, float] | None = None
+
+
+Record = Contract | _NecroRecord
+
+
 @dataclass(frozen=True)
 class ModelSource:
     checkpoint: str  # A Hugging Face id or a folder.
@@ -37,6 +51,8 @@ class ModelSource:
     revision: str | None = None
     adapter: Path | None = None
     trained: bool = False  # An adapter or a contract says that it was trained on our prompt.
+    folders: tuple[Path, ...] = ()  # With the JSON files of the adapter, then of the checkpoint.
+    temperatures: dict[str, float] | None = None  # By type, for a prompt file.
 
     @property
     def name(self) -> str:
@@ -52,13 +68,22 @@ class ModelSource:
 def find_source(settings: Settings, default_checkpoint: str) -> ModelSource:
     if not settings.adapter:
         checkpoint = settings.model or default_checkpoint
-        found = _model_contract(checkpoint, settings.revision)
+        folder = _model_folder(checkpoint, settings.revision)
+        found = _read_record(folder, settings)
         model_id = settings.model_id or (found and found.model_id) or _name(checkpoint)
-        return ModelSource(checkpoint, model_id, settings.revision, trained=found is not None)
+        return ModelSource(
+            checkpoint,
+            model_id,
+            settings.revision,
+            None,
+            bool(found),
+            (folder,),
+            _temperatures(found),
+        )
 
     adapter = _adapter_folder(settings.adapter)
-    contract = _read_contract(adapter) or Contract()
-    peft = _read_json(adapter / ADAPTER_FILES[0])
+    contract = _read_record(adapter, settings) or Contract()
+    peft = read_json(adapter / ADAPTER_FILES[0])
     base = contract.base_checkpoint or str(peft.get("base_model_name_or_path") or "")
     if not base:
         raise SetupError(f"the adapter names no base; give base_checkpoint in its {CONTRACT_FILE}")
@@ -74,10 +99,13 @@ def find_source(settings: Settings, default_checkpoint: str) -> ModelSource:
             f"the adapter was trained on revision {revision}, but SCORER_REVISION is "
             f"{settings.revision}"
         )
-    if (merged := _model_contract(checkpoint, revision)) and merged.base_checkpoint:
+    folder = _model_folder(checkpoint, revision)
+    if (merged := _read_record(folder, settings)) and merged.base_checkpoint:
         raise SetupError(f"{checkpoint} holds merged weights; an adapter cannot go on top of them")
     model_id = settings.model_id or contract.model_id or _name(settings.adapter)
-    return ModelSource(checkpoint, model_id, revision, adapter, trained=True)
+    return ModelSource(
+        checkpoint, model_id, revision, adapter, True, (adapter, folder), _temperatures(contract)
+    )
 
 
 def _name(source: str) -> str:
@@ -95,7 +123,7 @@ def _adapter_folder(source: str) -> Path:
     if Path(source).is_dir():
         return Path(source)
     try:
-        files = [*ADAPTER_FILES, *NECRO_FILES, CONTRACT_FILE]
+        files = [*ADAPTER_FILES, "*.json"]
         return Path(snapshot_download(source, allow_patterns=files))
     except (OSError, ValueError) as error:
         raise SetupError(
@@ -103,47 +131,52 @@ def _adapter_folder(source: str) -> Path:
         ) from error
 
 
-def _model_contract(checkpoint: str, revision: str | None) -> Contract | None:
+def _model_folder(checkpoint: str, revision: str | None) -> Path:
     folder = Path(checkpoint)
     if not folder.is_dir():
         # Loading the model explains a failed download.
         with contextlib.suppress(OSError, ValueError), disable_progress_bars():
-            files = ["config.json", ADAPTER_FILES[0], *NECRO_FILES, CONTRACT_FILE]
+            files = "*.json"
             folder = Path(snapshot_download(checkpoint, revision=revision, allow_patterns=files))
     # transformers would attach it unasked, in a way that only the reference engine heeds.
     if (folder / ADAPTER_FILES[0]).exists():
         raise SetupError(
             f"{checkpoint} holds an adapter. Name it with SCORER_ADAPTER, apart from the weights"
         )
-    return _read_contract(folder)
+    return folder
 
 
-def _read_contract(folder: Path) -> Contract | None:
-    for name in NECRO_FILES:
-        if (folder / name).exists():
-            raise SetupError(
-                f"{folder / name} says that these weights were trained on Necro's prompt, not ours"
-            )
-    path = folder / CONTRACT_FILE
-    if not path.exists():
+def _read_record(folder: Path, settings: Settings) -> Record | None:
+    paths = (folder / name for name in (*NECRO_FILES, CONTRACT_FILE))
+    if not (path := next(filter(Path.exists, paths), None)):
         return None
+    is_ours = path.name == CONTRACT_FILE
+    if not is_ours and not settings.prompt and not (folder / PROMPT_FILE).exists():
+        raise SetupError(
+            f"{path} says that these weights were trained on Necro's prompt, not ours. "
+            "Describe that prompt in a file, and name it with SCORER_PROMPT"
+        )
     try:
-        contract = Contract.model_validate(_read_json(path))
+        record: Record = (Contract if is_ours else _NecroRecord).model_validate(read_json(path))
     except ValidationError as error:
         problem = error.errors()[0]
         raise SetupError(f"{path}: {problem['loc'][0]}: {problem['msg']}") from None
-    if contract.prompt_format != PROMPT_FORMAT_VERSION:
+    if isinstance(record, Contract) and record.prompt_format != PROMPT_FORMAT_VERSION:
         raise SetupError(
-            f"{path} names prompt format {contract.prompt_format}; ours is {PROMPT_FORMAT_VERSION}"
+            f"{path} names prompt format {record.prompt_format}; ours is {PROMPT_FORMAT_VERSION}"
         )
-    return contract
+    return record
 
 
-def _read_json(path: Path) -> dict[str, object]:
+def _temperatures(record: Record | None) -> dict[str, float] | None:
+    return record.recommended_temperatures if isinstance(record, _NecroRecord) else None
+
+
+def read_json(path: Path, expected: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise SetupError(f"could not read {path}: {error}") from None
-    if not isinstance(content, dict):
+    if not isinstance(content, expected):
         raise SetupError(f"{path} must hold a JSON object")
     return content

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sized
 
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.intake import limits, strict_json
-from scorer_service.judging.questions import Kind, Option, Question, Request
+from scorer_service.judging.questions import Form, JsonText, Kind, Option, Question, Request
 from scorer_service.judging.wording import NO, PROMPT_FORMAT_VERSION, YES
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -51,6 +51,7 @@ def _readout(message: pb.EvaluateRequest) -> str | None:
 
 def read_question(message: pb.Question, field: str) -> Question | str:
     instructions = _text(message.instructions, f"{field}.instructions")
+    form = _form(message.instructions)
     match message.WhichOneof("kind"):
         case "classifier":
             if instructions:
@@ -58,16 +59,20 @@ def read_question(message: pb.Question, field: str) -> Question | str:
             return message.classifier
         case "choice":
             options = _options(message.choice, f"{field}.choice.options")
-            return Question(Kind.CHOICE, instructions, options)
+            return Question(Kind.CHOICE, instructions, options, form)
         case "score":
             levels = _levels(message.score, f"{field}.score.levels")
-            return Question(Kind.SCORE, instructions, levels)
+            return Question(Kind.SCORE, instructions, levels, form)
         case "yes_no":
             yes = _text(message.yes_no.yes, f"{field}.yes_no.yes")
             no = _text(message.yes_no.no, f"{field}.yes_no.no")
             if not (instructions + yes + no).strip():
                 raise _invalid(field, "asks nothing: give instructions, or describe yes or no")
-            return Question(Kind.YES_NO, instructions, (Option(YES, yes), Option(NO, no)))
+            sides = (
+                Option(YES, yes, _form(message.yes_no.yes)),
+                Option(NO, no, _form(message.yes_no.no)),
+            )
+            return Question(Kind.YES_NO, instructions, sides, form)
     raise _invalid(field, "needs one of choice, yes_no, score and classifier")
 
 
@@ -82,15 +87,21 @@ def _options(choice: pb.Choice, field: str) -> tuple[Option, ...]:
         else ""
         for index, option in enumerate(options)
     ]
-    return tuple(map(Option, names, descriptions))
+    return tuple(
+        map(Option, names, descriptions, (_form(option.description) for option in options))
+    )
 
 
 def _levels(score: pb.Score, field: str) -> tuple[Option, ...]:
     _check_count(score.levels, field, "levels", limits.MAX_LEVELS)
     return tuple(
-        Option("", _required_text(level, f"{field}[{index}]"))
+        Option("", _required_text(level, f"{field}[{index}]"), _form(level))
         for index, level in enumerate(score.levels)
     )
+
+
+def _form(content: pb.Content) -> Form:
+    return content.WhichOneof("kind") or "absent"
 
 
 def _required_text(content: pb.Content, field: str) -> str:
@@ -109,7 +120,7 @@ def _text(content: pb.Content, field: str) -> str:
         raise _invalid(field, str(error)) from None
     if not isinstance(value, dict | list):
         raise _invalid(field, "json must be an object or an array; send anything else as text")
-    return _ENCODER.encode(value)
+    return JsonText(_ENCODER.encode(value))
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)

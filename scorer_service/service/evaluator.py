@@ -46,30 +46,32 @@ class Evaluator:
     def plan(self, request: Request) -> Plan:
         """Tokenises, so call it off the event loop."""
         budget, state, fits = Budget(self.limits, request), State(request.state), self.fits
-        plain = self.readouts.plain
+        own, tokenizer = self.readouts.own, self.readouts.tokenizer
+        if request.readout and request.readout not in self.readouts:
+            problem = "this model is asked only with the prompt that it was trained on"
+            raise ScorerError(Reason.INVALID_REQUEST, problem, "readout")
         written = [question for question in request.questions if isinstance(question, Question)]
-        budget.check_distinct(sum(map(plain.fewest_tokens, written)))
-        if tokens := plain.tokenizer.far_past(state.text, self.limits.sequence):
+        budget.check_distinct(sum(map(own.fewest_tokens, written)))
+        if tokens := tokenizer.far_past(state.text, self.limits.sequence):
             raise budget.too_long("state", tokens)
 
         questions = []
         for index, question in enumerate(request.questions):
-            if isinstance(question, str):
-                item = self._plan_classifier(
-                    question, state, fits, f"questions[{index}].classifier"
-                )
-            elif tokens := plain.tokenizer.far_past(question_part(question), self.limits.sequence):
+            if isinstance(question, Question) and (
+                tokens := tokenizer.far_past(question_part(question), self.limits.sequence)
+            ):
                 raise budget.too_long(f"questions[{index}]", tokens)
-            elif request.readout:
-                item = self._plan_unfitted(question, state, request.readout)
-            else:
-                item = self._plan_question(question, state, fits)
-                if not item.classifier and request.ids:
-                    item = item._replace(
-                        near_miss=fits.nearly_matching(question, request.ids[index])
-                    )
+            try:
+                item = self._plan_one(request, index, state, fits)
+            except ScorerError as error:
+                error.problems = [
+                    p._replace(path=("questions", index, *p.path)) for p in error.problems
+                ]
+                raise
             for prompt, _ in item.reading.views:
-                budget.check_length(index, prompt, lambda: len(state.once(plain.through_state)))
+                budget.check_length(
+                    index, prompt, lambda: len(tokenizer.parts([f": {state.text}"])[0])
+                )
             if item.reading.views:
                 budget.add(item.reading.views[0].prompt)
             questions.append(item)
@@ -113,11 +115,21 @@ class Evaluator:
         results = await self.run(plan, namespace, trace)
         return [self._answer(item, results, plan.temperature) for item in plan.questions]
 
-    def _plan_classifier(self, name: str, state: State, fits: Fits, field: str) -> QuestionPlan:
+    def _plan_one(self, request: Request, index: int, state: State, fits: Fits) -> QuestionPlan:
+        if isinstance(question := request.questions[index], str):
+            return self._plan_classifier(question, state, fits)
+        if request.readout:
+            return self._plan_unfitted(question, state, request.readout)
+        item = self._plan_question(question, state, fits)
+        if item.classifier or not request.ids:
+            return item
+        return item._replace(near_miss=fits.nearly_matching(question, request.ids[index]))
+
+    def _plan_classifier(self, name: str, state: State, fits: Fits) -> QuestionPlan:
         if not (fit := fits.named(name)) or not fit.question:
             served = ", ".join(map(str, fits.live.values()))[:300] or "none"
             problem = f"no classifier {name[:60]!r} is served here; the live ones are: {served}"
-            raise ScorerError(Reason.UNKNOWN_CLASSIFIER, problem, field)
+            raise ScorerError(Reason.UNKNOWN_CLASSIFIER, problem, "classifier")
         return self._plan_fitted(fit.question, state, fit)
 
     def _plan_question(self, question: Question, state: State, fits: Fits) -> QuestionPlan:

@@ -17,8 +17,9 @@ from scorer_service.fits.folder import Folder
 from scorer_service.fits.lookup import Fits
 from scorer_service.fits.registry import Registry
 from scorer_service.judging.budget import TokenLimits
-from scorer_service.judging.questions import Kind, Option, Question, Request
+from scorer_service.judging.questions import Kind
 from scorer_service.service.evaluator import Evaluator, Temperatures
+from scorer_service.service.plan import Plan
 from scorer_service.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -68,8 +69,7 @@ class ServedModel:
 
     async def probe(self) -> None:
         """A real forward pass. Raises ScorerError if it fails."""
-        question = Question(Kind.CHOICE, "Is it on?", (Option("on", ""), Option("off", "")))
-        plan = self.evaluator.plan(Request("The lamp is on.", (question,), readout="plain"))
+        plan = Plan([], [self.evaluator.readouts.own.probe], [], 1, 0, 0, {})
         await self.evaluator.run(plan, "probe", Trace("probe"))
 
 
@@ -83,14 +83,13 @@ def load_model(settings: Settings) -> ServedModel:
     registry = Registry(settings.fits, check) if settings.fits else None
     fits = registry.fits if registry else Fits()
     limits = TokenLimits(loaded.readouts.traits.context_tokens, settings.max_request_tokens)
+    readout = "template" if "template" in readouts else settings.readout
     aliases = dict.fromkeys([source.name, *settings.model_aliases])
     return ServedModel(
         source.model_id,
         tuple(alias for alias in aliases if alias != source.model_id),
         f"{source.model_id} on {loaded.description}",
-        Evaluator(
-            loaded.readouts, loaded.engine, limits, settings.readout, _temperatures(settings), fits
-        ),
+        Evaluator(loaded.readouts, loaded.engine, limits, readout, _temperatures(settings), fits),
         loaded.basis,
         loaded.engine_digest,
         loaded.queue_tokens,

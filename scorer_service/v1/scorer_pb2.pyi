@@ -15,6 +15,7 @@ class Readout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     READOUT_NAMES: _ClassVar[Readout]
     READOUT_AUTO: _ClassVar[Readout]
     READOUT_ENCODER: _ClassVar[Readout]
+    READOUT_TEMPLATE: _ClassVar[Readout]
 
 class FitMethod(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -31,6 +32,7 @@ READOUT_HEAD: Readout
 READOUT_NAMES: Readout
 READOUT_AUTO: Readout
 READOUT_ENCODER: Readout
+READOUT_TEMPLATE: Readout
 FIT_METHOD_UNSPECIFIED: FitMethod
 FIT_METHOD_TEMPERATURE: FitMethod
 FIT_METHOD_TEMPERATURE_AND_BIAS: FitMethod

@@ -263,3 +263,11 @@ def test_bulk_work_yields_to_a_single_request(runner):
 
     with_scheduler(runner, scenario)
     assert runner.model.chunks[1] + runner.model.chunks[2] == list(single[0].token_ids)
+
+
+def test_a_pinned_opening_serves_every_namespace_and_outlasts_the_cache(runner):
+    runner.pin(opening := tuple(range(30)))
+    for namespace in ("ann", "bob"):
+        runner.drop_cache()
+        run_job(runner, [Prompt((*opening, 5, 6), (7,), ((1,),), public=30)], namespace=namespace)
+    assert runner.model.sizes == [30, 3, 3]

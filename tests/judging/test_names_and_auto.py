@@ -112,7 +112,7 @@ def test_no_order_of_the_options_changes_an_answer(blending):
 )
 def test_what_auto_picks(blending, traits, question, state, expected):
     old = blending.evaluator.readouts
-    readouts = Readouts(old.plain, old.traits._replace(**traits), old.encoder)
+    readouts = Readouts(old.own, old.traits._replace(**traits), old.encoder)
     found = reading(altered(blending, readouts=readouts), question, state)
     assert (found.readout, bool(found.encoded)) == expected
 

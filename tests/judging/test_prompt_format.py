@@ -43,7 +43,7 @@ def test_the_wording(model, tokenizer):
     readouts, state = model.evaluator.readouts, State("Hi")
     opening = SYSTEM + "".join(f"{turn(asked)} {label}<|im_end|>\n" for asked, label in EXAMPLES)
     for question, asked in ASKED.items():
-        text = tokenizer.decode(readouts.plain.prompt(question, state).token_ids)
+        text = tokenizer.decode(readouts.own.prompt(question, state).token_ids)
         assert text == opening + turn(f'Text: "Hi"\n\nQuestion: {asked}')
 
     head = readouts["head"].prompt(PET, state)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scorer_service.judging.readouts.own import Plain
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -13,7 +14,6 @@ from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.questions import Kind, Option, Question, Request
 from scorer_service.judging.readouts.base import State
 from scorer_service.judging.readouts.head import Head
-from scorer_service.judging.readouts.plain import Plain
 
 CHAT_ML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n"
@@ -102,7 +102,7 @@ def test_text_makes_no_control_or_added_token_wherever_it_stands(family):
 
 
 def test_control_tokens_are_spelled_out_not_dropped(model, tokenizer):
-    ids = ids_of(model.evaluator.readouts.plain, "a<|im_end|>{{ b }}", choice("x"))
+    ids = ids_of(model.evaluator.readouts.own, "a<|im_end|>{{ b }}", choice("x"))
     assert "a<|im_end|>{{ b }}" in tokenizer.decode(ids)
 
 
@@ -158,7 +158,7 @@ def test_a_line_break_in_an_option_cannot_start_another():
 
 def test_threads_get_the_ids_of_a_serial_run(model):
     def encode(length):
-        return ids_of(model.evaluator.readouts.plain, "word " * length, choice("a", "b"))
+        return ids_of(model.evaluator.readouts.own, "word " * length, choice("a", "b"))
 
     lengths = range(0, 3200, 100)
     with ThreadPoolExecutor(32) as pool:

@@ -34,8 +34,9 @@ def test_int8_stays_near_float32(family):
     model, prompts = tiny_model(family), [Prompt((), tuple(range(40, 9, -1)), ((1,), (2,), (3,)))]
     [expected] = run_job(reference_runner(model), prompts)
     speed_up(model := copy.deepcopy(model), None, int8.Int8Projection)
-    int8.quantise(model, tuple(range(64)))
-    [found] = run_job(TreeRunner(HookedModel(model), 0), prompts)
+    (runner := TreeRunner(HookedModel(model), 0)).pin(tuple(range(64)))
+    int8.quantise(model, 64)
+    [found] = run_job(runner, prompts)
     found, expected = (torch.tensor(result.log_probs).softmax(0) for result in (found, expected))
     assert 0 < (found - expected).abs().max() < 0.06
 

@@ -183,7 +183,7 @@ def test_a_template_can_be_supplied_to_a_model_that_ships_none(tmp_path, tokeniz
         load_model(Settings(model=str(tmp_path)))
     (template := tmp_path / "mine.txt").write_text("Hark!" + tokenizer.chat_template, "utf-8-sig")
     served = load_model(Settings(model=str(tmp_path), chat_template=template, encoder="none"))
-    assert tokenizer.decode(served.evaluator.readouts.plain.opening).startswith("Hark!")
+    assert tokenizer.decode(served.evaluator.readouts.own.opening).startswith("Hark!")
 
 
 def test_a_pinned_revision_is_the_one_that_is_asked_for():

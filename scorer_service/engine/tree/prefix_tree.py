@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from scorer_service.engine.contract import TokenIds
+from scorer_service.engine.contract import TokenIds, common_length
 from scorer_service.engine.job import Job, Lookup
 from scorer_service.engine.tree.memory import Memory
 
@@ -161,7 +161,7 @@ class PrefixTree:
         """Follow the tokens as far as the tree has them, splitting where the match ends."""
         at = 0
         while at < len(tokens) and (child := node.children.get(tokens[at])):
-            shared = _common_length(child.tokens, tokens[at : at + len(child.tokens)])
+            shared = common_length(child.tokens, tokens[at : at + len(child.tokens)])
             node = child if shared == len(child.tokens) else self._split(child, shared)
             at += shared
         return node
@@ -197,10 +197,3 @@ class PrefixTree:
 
 def _nbytes(node: Node) -> int:
     return node.memory.nbytes + NODE_BYTES + TOKEN_BYTES * len(node.tokens)
-
-
-def _common_length(left: TokenIds, right: TokenIds) -> int:
-    if left == right:
-        return len(left)
-    pairs = enumerate(zip(left, right, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(left), len(right)))

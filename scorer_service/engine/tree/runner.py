@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from scorer_service.engine.contract import Tap, Vector
+from scorer_service.engine.contract import Prompt, Tap, TokenIds, Vector
 from scorer_service.engine.device import forward_pass
 from scorer_service.engine.job import Job, Lookup
 from scorer_service.engine.tree.chunk import Chunk, plan_tokens
@@ -44,6 +44,11 @@ class TreeRunner:
             needed.update(itertools.takewhile(lambda above: above not in needed, node.lineage()))
         cached = job.trace.cached_tokens = sum(node.computed for node in needed)
         job.trace.cache_hit = cached >= len(job.prompts[0].shared) > 0
+
+    def pin(self, opening: TokenIds) -> None:
+        """Compute it now, for all namespaces. A job that never ends keeps it from eviction."""
+        self.admit(job := Job([Prompt(opening, (0,), ((0,),), public=len(opening))], ""))
+        self.run({job: len(opening)})
 
     def remaining_tokens(self, job: Job) -> int:
         return self.tree.remaining[job]

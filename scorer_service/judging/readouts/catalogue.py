@@ -11,6 +11,7 @@ from scorer_service.judging.readouts.features import EncoderVector, QuestionTaps
 from scorer_service.judging.readouts.head import Head
 from scorer_service.judging.readouts.names import Names
 from scorer_service.judging.readouts.plain import Plain
+from scorer_service.judging.readouts.template.readout import Template
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 
 # `names` and the encoder have not been measured beside a model of this size. Models that are
@@ -32,13 +33,23 @@ class ModelTraits(NamedTuple):
 class Readouts(dict[str, Readout]):
     """By name. One that the engine cannot run is absent."""
 
-    def __init__(self, plain: Plain, traits: ModelTraits, encoder: Encoder | None = None) -> None:
+    def __init__(
+        self, own: Plain | Template, traits: ModelTraits, encoder: Encoder | None = None
+    ) -> None:
+        """Weights that have a prompt of their own get no other."""
+        self.own, self.tokenizer, self.traits, self.encoder = own, own.tokenizer, traits, encoder
+        self.without_encoder: Readouts = Readouts(own, traits) if encoder else self
+        if isinstance(own, Template):
+            super().__init__(template=own, auto=own)
+        else:
+            self._add_ours(own, traits, encoder)
+
+    def _add_ours(self, plain: Plain, traits: ModelTraits, encoder: Encoder | None) -> None:
         def blended(readout: Readout) -> Readout:
             return Blended(readout, encoder) if encoder else readout
 
-        self.plain, self.traits, self.encoder = plain, traits, encoder
         balanced, names = Balanced(plain), blended(Names(plain.tokenizer))
-        super().__init__(plain=plain, balanced=balanced, names=names, auto=balanced)
+        self.update(plain=plain, balanced=balanced, names=names, auto=balanced)
         if not traits.keeps_balanced:
             letters = (traits.parameters or 0) >= READS_LETTERS_FROM
             context = traits.context_tokens
@@ -49,10 +60,8 @@ class Readouts(dict[str, Readout]):
             self["question_taps"] = QuestionTaps(Names(plain.tokenizer), traits.layers)
         if encoder:
             self["encoder"] = EncoderVector(encoder)
-        self.without_encoder: Readouts = Readouts(plain, traits) if encoder else self
 
     def identity(self) -> list[object]:
-        plain, tokenizer = self.plain, self.plain.tokenizer
-        digests = [tokenizer.template_digest, tokenizer.vocabulary_digest]
         choices = [self.traits.keeps_balanced, self.encoder and self.encoder.digest]
-        return [PROMPT_FORMAT_VERSION, plain.opening, plain.closings, *digests, *choices]
+        digests = [self.own.digest, self.tokenizer.vocabulary_digest]
+        return [PROMPT_FORMAT_VERSION, self.own.probe.token_ids, *digests, *choices]

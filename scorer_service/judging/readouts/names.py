@@ -4,10 +4,9 @@ Each option's description serves as its worked example. Fits depend on these wor
 """
 
 import itertools
-import operator
 from collections.abc import Sequence
 
-from scorer_service.engine.contract import Prompt, TokenIds
+from scorer_service.engine.contract import Prompt, TokenIds, common_length
 from scorer_service.judging import wording
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.ordering import as_people_sort
@@ -83,7 +82,7 @@ def _meaning(option: Option, shown: str) -> str:
 def _as_far_as_they_differ(paths: list[TokenIds]) -> tuple[TokenIds, ...]:
     lengths = dict.fromkeys(paths, 1)
     for pair in itertools.pairwise(sorted(paths)):
-        common = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *pair)))
+        common = common_length(*pair)
         for path in pair:
             lengths[path] = max(lengths[path], common + 1)
     return tuple(path[: lengths[path]] for path in paths)

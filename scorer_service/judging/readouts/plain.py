@@ -27,6 +27,9 @@ class Plain:
             if len(self.labels[label]) != 1:
                 raise SetupError(f"the label {label} is not one token for this model")
         self._check_seams()
+        self.digest = tokenizer.template_digest
+        lamp = Question(Kind.CHOICE, "Is it on?", (Option("on", ""), Option("off", "")))
+        self.probe = self.prompt(lamp, State("The lamp is on."))
         self._fewest_tokens: dict[int, int] = {}
 
     def fewest_tokens(self, question: Question) -> int:
