@@ -31,7 +31,7 @@ class _Input:
     def __init__(self, samples: Tensor, weights: list[Tensor]) -> None:
         rows = samples.flatten(0, -2)[1:].float()  # The first token is unlike all others.
         self.mean, spread = rows.mean(0), rows.std(0)
-        weight_size = sum(weight.float().square_().sum(0) for weight in weights) ** 0.5
+        weight_size = sum(weight.float().square().sum(0) for weight in weights) ** 0.5
         # A channel that was quiet in the sample may not be so on other texts.
         floors = (
             size + 0.25 * size.median() + 1e-9

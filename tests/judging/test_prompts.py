@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scorer_service.judging.readouts.own import Plain
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -14,6 +13,7 @@ from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.questions import Kind, Option, Question, Request
 from scorer_service.judging.readouts.base import State
 from scorer_service.judging.readouts.head import Head
+from scorer_service.judging.readouts.plain import Plain
 
 CHAT_ML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n"

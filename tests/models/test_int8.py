@@ -23,9 +23,8 @@ def test_a_few_huge_channels_do_not_cost_the_others_their_precision():
     sizes = torch.ones(256).index_fill_(0, torch.tensor([3, 200]), 300)
     weight, bias = torch.randn(64, 256) / sizes, torch.randn(64)
     sample, new = torch.randn(2, 1, 100, 256) * sizes + 5
-    layer = int8.Int8Projection(weight, bias)
+    layer, expected = int8.Int8Projection(weight, bias), new @ weight.T + bias
     layer.quantise(int8._Input(sample, [weight]), int8._exact_levels())
-    expected = new @ weight.T + bias
     assert 0 < (layer(new) - expected).norm() / expected.norm() < 0.05
 
 

@@ -64,7 +64,7 @@ class Renderer:
         return self._reserved.sub(lambda found: self._mark + found[0], text)
 
     def _hide_unmarked(self, text: str) -> str:
-        """The chat template gets the marked tokens plainly, and the others with a character coded."""
+        """The chat template gets marked tokens plainly, and others with a character coded."""
         pieces, start = [], 0
         while found := self._reserved.search(text, start):
             before = text[start : found.start()]
