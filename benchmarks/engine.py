@@ -19,7 +19,6 @@ from benchmarks.timing import Ceiling, median_seconds, needed_flops, report
 from benchmarks.workloads import WORKLOADS, Workload, random_prompts
 from scorer_service.engine.batching import BATCH_TOKENS, share_chunk
 from scorer_service.engine.contract import Prompt
-from scorer_service.engine.hooks.dense import speed_up
 from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.job import Job
 from scorer_service.engine.tree.runner import TreeRunner
@@ -29,6 +28,7 @@ from scorer_service.models.hardware import (
     hide_unusable_kernels,
     tune_host_memory,
 )
+from scorer_service.models.speed_up import speed_up
 
 QWEN3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248_320, "head_dim": 256}
 SHAPES: dict[str, dict[str, Any]] = {

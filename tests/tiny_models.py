@@ -6,12 +6,12 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from scorer_service.engine.hooks.dense import speed_up
 from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.job import Job
 from scorer_service.engine.reference import ReferenceRunner
 from scorer_service.engine.scheduler import Scheduler, run_alone
 from scorer_service.engine.tree.runner import TreeRunner
+from scorer_service.models.speed_up import speed_up
 
 CPU = torch.device("cpu")
 VOCABULARY = 64

@@ -13,13 +13,13 @@ from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
 from scorer_service.engine.encoder import EncoderRunner
-from scorer_service.engine.hooks.dense import project_linears
 from scorer_service.engine.job import Job
 from scorer_service.engine.scheduler import Scheduler, run_alone
 from scorer_service.errors import SetupError
 from scorer_service.judging.encoder import Encoder, vector_of
 from scorer_service.judging.readouts.base import Results
 from scorer_service.models.checkpoint import fingerprint
+from scorer_service.models.speed_up import project_linears
 
 FILES = ["*.json", "model.safetensors", "vocab.txt", "*.model"]
 BATCH_TOKENS = {"cpu": 2048, "cuda": 32_768}

@@ -10,7 +10,6 @@ import torch
 from scorer_service.engine.batching import BATCH_TOKENS
 from scorer_service.engine.contract import TokenIds
 from scorer_service.engine.hooks.attention import Unsupported
-from scorer_service.engine.hooks.dense import speed_up
 from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.reference import ReferenceRunner
 from scorer_service.engine.scheduler import Runner, Scheduler
@@ -18,6 +17,7 @@ from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
 from scorer_service.models import check, int8
 from scorer_service.models.hardware import tune_host_memory
+from scorer_service.models.speed_up import speed_up
 
 logger = logging.getLogger(__name__)
 

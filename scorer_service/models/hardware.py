@@ -106,6 +106,12 @@ def tune_host_memory() -> None:
             ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)
 
 
+def return_spare_memory() -> None:
+    """Loading leaves holes in the heap, which glibc would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def dismiss_openmp_threads() -> None:
     """End the calling thread's pool, which loading started.
 

@@ -25,41 +25,6 @@ def has_int8_hardware() -> bool:
     return any(capabilities.get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
 
 
-class _Input:
-    """Turns a tensor into 8 bits, once for all the layers that read it."""
-
-    def __init__(self, samples: Tensor, weights: list[Tensor]) -> None:
-        rows = samples.flatten(0, -2)[1:].float()  # The first token is unlike all others.
-        self.mean, spread = rows.mean(0), rows.std(0)
-        weight_size = sum(weight.float().square().sum(0) for weight in weights) ** 0.5
-        # A channel that was quiet in the sample may not be so on other texts.
-        floors = (
-            size + 0.25 * size.median() + 1e-9
-            for size in map(torch.as_tensor, (weight_size, spread))
-        )
-        self.gain = torch.div(*floors).sqrt_().to(samples.dtype)
-        self._shift = (-self.mean * self.gain).to(samples.dtype)
-        self.mean = -self._shift.float() / self.gain  # As it is after that rounding.
-        self.block = math.gcd(len(self.mean), ROTATED_CHANNELS)
-        self.signs = reduce(torch.kron, [PAIR] * int(math.log2(self.block)), torch.ones(1, 1))
-        self._rotate = Projection(self.signs.to(samples.dtype), None)
-        self._last: tuple[Tensor, Tensor, Tensor] | None = None
-        self._readers = self._left = len(weights)
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Its bytes as [rows, channels], and each row's scale as [rows, 1]."""
-        if not self._last or self._last[0] is not x:
-            balanced = torch.addcmul(self._shift, x.to(self.gain.dtype), self.gain)
-            rotated = self._rotate.forward(balanced.view(-1, self.block)).view(-1, x.shape[-1])
-            scale = rotated.abs().amax(1, keepdim=True).div_(126).add_(1e-20)
-            whole = rotated.div_(scale).round_().to(torch.int8).view(torch.uint8)
-            self._last, self._left = (x, whole.bitwise_xor_(ZERO), scale), self._readers
-        found, self._left = self._last[1:], self._left - 1
-        if not self._left:
-            self._last = None
-        return found
-
-
 class Int8Projection(nn.Module):
     """It stands for a Projection, and is a plain one until `quantise` has run."""
 
@@ -69,26 +34,66 @@ class Int8Projection(nn.Module):
         self.out_features, self.in_features = weight.shape
         self.weight = weight.detach()
         self.seen: Tensor | None = None  # Its last input.
-        self._input: _Input | None = None
+        self._product: tuple[_SharedProduct, slice] | None = None
 
-    def quantise(self, source: _Input, levels: int) -> None:
-        weight = self.weight.float()
-        self._bias = (weight @ source.mean + (0 if self.bias is None else self.bias)).to(self.dtype)
-        blocks = (weight / source.gain).view(-1, source.block)
-        weight = Projection(source.signs / source.block, None).forward(blocks).view_as(weight)
-        self._scales = weight.abs().amax(1).div_(levels).add_(1e-20)
-        self._packed = _pack(weight.div_(self._scales[:, None]).round_().to(torch.int8))
-        self._zeros = torch.zeros_like(self._scales, dtype=torch.long)
-        self._input, self.weight, self.seen = source, self.weight.new_empty(0), None
+    def take_from(self, product: "_SharedProduct", start: int) -> None:
+        self._product = product, slice(start, start + self.out_features)
+        self.weight, self.seen = self.weight.new_empty(0), None
 
     def forward(self, x: Tensor, with_silu: bool = False, times: Tensor | None = None) -> Tensor:
-        if self._input:
-            whole, scale = self._input(x)
-            y = _product(whole, self._packed, self._scales, self._zeros, self.dtype)
-            y = torch.addcmul(self._bias, y, scale, out=y).view(*x.shape[:-1], -1)
+        if self._product:
+            product, columns = self._product
+            y = product(x)[..., columns]
         else:
             self.seen, y = x, linear(x.to(self.dtype), self.weight, self.bias)
         return silu(y, inplace=True) if with_silu else y if times is None else y.mul_(times)
+
+
+class _SharedProduct:
+    """One product for all the layers that read the same tensor."""
+
+    def __init__(self, samples: Tensor, layers: list[Int8Projection], levels: int) -> None:
+        self._dtype = dtype = layers[0].dtype
+        weight = torch.cat([layer.weight for layer in layers]).float()
+        bias = torch.cat(
+            [torch.zeros(m.out_features) if m.bias is None else m.bias.float() for m in layers]
+        )
+        rows = samples.flatten(0, -2)[1:].float()  # The first token is unlike all others.
+        # A channel that was quiet in the sample may not be so on other texts.
+        weight_size, spread = (
+            size + 0.25 * size.median() + 1e-9 for size in (weight.norm(dim=0), rows.std(0))
+        )
+        self._gain = (weight_size / spread).sqrt_().to(dtype)
+        self._shift = (-rows.mean(0) * self._gain).to(dtype)
+        self._block = math.gcd(weight.shape[1], ROTATED_CHANNELS)
+        signs = reduce(torch.kron, [PAIR] * int(math.log2(self._block)), torch.ones(1, 1))
+        self._rotate = Projection(signs.to(dtype), None)
+
+        weight /= self._gain
+        self._bias = (bias - weight @ self._shift.float()).to(dtype)
+        blocks = weight.view(-1, self._block)
+        weight = Projection(signs / self._block, None).forward(blocks).view_as(weight)
+        self._scales = weight.abs().amax(1).div_(levels).add_(1e-20)
+        self._packed = _pack(weight.div_(self._scales[:, None]).round_().to(torch.int8))
+        self._zeros = torch.zeros_like(self._scales, dtype=torch.long)
+        self._last: tuple[Tensor, Tensor] | None = None
+        self._readers = self._left = len(layers)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self._last or self._last[0] is not x:
+            self._last, self._left = (x, self._compute(x)), self._readers
+        y, self._left = self._last[1], self._left - 1
+        if not self._left:
+            self._last = None
+        return y
+
+    def _compute(self, x: Tensor) -> Tensor:
+        balanced = torch.addcmul(self._shift, x.to(self._dtype), self._gain)
+        rotated = self._rotate.forward(balanced.reshape(-1, self._block)).view(-1, x.shape[-1])
+        scale = rotated.abs().amax(1, keepdim=True).div_(126).add_(1e-20)
+        whole = rotated.div_(scale).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(ZERO)
+        y = _product(whole, self._packed, self._scales, self._zeros, self._dtype)
+        return torch.addcmul(self._bias, y, scale, out=y).view(*x.shape[:-1], -1)
 
 
 @torch.inference_mode()
@@ -103,9 +108,10 @@ def quantise(model: Any, tokens: int) -> None:
             layer.weight = layer.weight.clone()
     for same in readers.values():
         assert same[0].seen is not None
-        source = _Input(same[0].seen.to(same[0].dtype), [layer.weight for layer in same])
+        product, start = _SharedProduct(same[0].seen, same, levels), 0
         for layer in same:
-            layer.quantise(source, levels)
+            layer.take_from(product, start)
+            start += layer.out_features
 
 
 def _exact_levels() -> int:

@@ -51,6 +51,7 @@ def load(settings: Settings, encoder_for_fits: bool = False) -> LoadedModel:
         encoder = load_encoder(settings.encoder, device, thread, settings.cache_bytes != 0)
         basis = replace(loaded.basis, encoder=settings.encoder, encoder_digest=encoder.digest)
         loaded = loaded._replace(readouts=Readouts(own, traits, encoder), basis=basis)
+    hardware.return_spare_memory()
     hardware.dismiss_openmp_threads()
     return loaded
 

@@ -12,11 +12,12 @@ import pytest
 import torch
 
 from scorer_service.engine.contract import Prompt, Tap
-from scorer_service.engine.hooks import dense, packed_attention
+from scorer_service.engine.hooks import packed_attention
 from scorer_service.engine.hooks.delta_rule import torch_delta_rule
 from scorer_service.engine.hooks.model import HookedModel, Kernels
 from scorer_service.engine.job import Job
 from scorer_service.engine.tree.runner import TreeRunner
+from scorer_service.models import speed_up
 from scorer_service.models.engines import start_engine
 from tests.tiny_models import (
     FAMILIES,
@@ -170,10 +171,10 @@ def test_short_questions_on_a_long_cached_state_on_cuda(family):
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 def test_weights_are_held_in_16_bits_only_where_that_loses_nothing(monkeypatch, stored):
-    monkeypatch.setattr(dense, "LARGE_MODEL_WEIGHTS", 0)
+    monkeypatch.setattr(speed_up, "LARGE_MODEL_WEIGHTS", 0)
     model, prompts = tiny_model("llama-biased").to(stored), [Prompt((1, 2, 3), (4, 5), LETTERS)]
     expected = run_job(reference_runner(copy.deepcopy(model).float()), prompts)
-    dense.speed_up(model, torch.float32)
+    speed_up.speed_up(model, torch.float32)
     assert_close(run_job(TreeRunner(HookedModel(model), 0), prompts), expected)
     halved = model.model.layers[0].self_attn.q_proj._halved is not None
     assert halved == (stored == torch.bfloat16 and platform.machine() == "x86_64")

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from scorer_service.engine.contract import Prompt
-from scorer_service.engine.hooks.dense import speed_up
 from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
 from scorer_service.models import hardware, int8
+from scorer_service.models.speed_up import speed_up
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
 from tests.bodies import TICKET
@@ -24,8 +24,9 @@ def test_a_few_huge_channels_do_not_cost_the_others_their_precision():
     weight, bias = torch.randn(64, 256) / sizes, torch.randn(64)
     sample, new = torch.randn(2, 1, 100, 256) * sizes + 5
     layer, expected = int8.Int8Projection(weight, bias), new @ weight.T + bias
-    layer.quantise(int8._Input(sample, [weight]), int8._exact_levels())
-    assert 0 < (layer(new) - expected).norm() / expected.norm() < 0.05
+    layer(sample)
+    int8.quantise(layer, 100)
+    assert 1e-3 < (layer(new) - expected).norm() / expected.norm() < 0.05
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3.5", "gemma3", "granite-hybrid"])

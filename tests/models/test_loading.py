@@ -13,12 +13,13 @@ from transformers import (
 )
 
 from scorer_service.engine.contract import Prompt
-from scorer_service.engine.hooks.dense import GatedMlp, speed_up
+from scorer_service.engine.hooks.dense import GatedMlp
 from scorer_service.engine.outputs import OutputLayer
 from scorer_service.errors import SetupError
 from scorer_service.models import checkpoint
 from scorer_service.models.engines import start_engine
 from scorer_service.models.hardware import choose_dtype
+from scorer_service.models.speed_up import speed_up
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
 from tests.servers import MODEL

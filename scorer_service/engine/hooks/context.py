@@ -55,7 +55,7 @@ class Context:
         none = torch.empty(len(self.chunk.token_ids), 0, dtype=self.dtype, device=self.device)
         rows = self.send(np.concatenate([np.arange(s.start, s.stop) for s in kept]))
         joined = torch.cat([none, *self._fresh], 1).index_select(0, rows)
-        return owned_parts(joined, [segment.length for segment in kept])
+        return owned_parts(joined, [s.length for s in kept]) if len(kept) > 1 else [joined]
 
     def send(self, values: object, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(values, dtype=dtype).to(self.device)
