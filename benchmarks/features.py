@@ -21,6 +21,7 @@ from transformers import AutoModel, AutoTokenizer
 from benchmarks.processes import free_port, scorer_server
 from rest_bridge import system_one
 from scorer_service import Scorer
+from scorer_service.fits.folder import Folder
 from scorer_service.settings import Settings
 
 COMMAND = [sys.executable, "-m", "scorer_service"]
@@ -100,6 +101,7 @@ def direct_rate(texts: list[str]) -> float:
     name = Settings().encoder
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
     start = time.perf_counter()
+    texts = sorted(texts, key=len)  # As sentence-transformers does, to save padding.
     with torch.inference_mode():
         for at in range(0, len(texts), DIRECT_BATCH):
             model(**tokenizer(texts[at : at + DIRECT_BATCH], padding=True, return_tensors="pt"))
@@ -156,12 +158,15 @@ def against_a_server(
         lambda n: bench.run("fit", bench.write("l.jsonl", bench.rows[:n]), *out, *model),
     )
     time.sleep(1)
+    print("the classifier is a", Folder(bench.folder / "fits").live_fits()[0].method_in_words)
     each(
         "/v1/classify",
         post("/v1/classify", lambda text: {"state": text, "classifiers": [bench.id]}),
     )
     timed("a classifier over the stream", [STREAMED_ROWS // 10, STREAMED_ROWS], stream([bench.id]))
-    print(f"the encoder alone, in transformers: {direct_rate(bench.texts(1000)):.0f} rows/s")
+    print(
+        f"the encoder alone, in transformers: {direct_rate(bench.texts(STREAMED_ROWS)):.0f} rows/s"
+    )
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -43,7 +43,7 @@ class Int8Projection(nn.Module):
     def forward(self, x: Tensor, with_silu: bool = False, times: Tensor | None = None) -> Tensor:
         if self._product:
             product, columns = self._product
-            y = product(x)[..., columns]
+            y = product(x, columns)
         else:
             self.seen, y = x, linear(x.to(self.dtype), self.weight, self.bias)
         return silu(y, inplace=True) if with_silu else y if times is None else y.mul_(times)
@@ -76,24 +76,24 @@ class _SharedProduct:
         self._scales = weight.abs().amax(1).div_(levels).add_(1e-20)
         self._packed = _pack(weight.div_(self._scales[:, None]).round_().to(torch.int8))
         self._zeros = torch.zeros_like(self._scales, dtype=torch.long)
-        self._last: tuple[Tensor, Tensor] | None = None
+        self._last: tuple[Tensor, Tensor, Tensor] | None = None
         self._readers = self._left = len(layers)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, columns: slice) -> Tensor:
         if not self._last or self._last[0] is not x:
-            self._last, self._left = (x, self._compute(x)), self._readers
-        y, self._left = self._last[1], self._left - 1
+            self._last, self._left = (x, *self._compute(x)), self._readers
+        (_, y, scale), self._left = self._last, self._left - 1
         if not self._left:
             self._last = None
-        return y
+        return torch.addcmul(self._bias[columns], y[:, columns], scale).view(*x.shape[:-1], -1)
 
-    def _compute(self, x: Tensor) -> Tensor:
+    def _compute(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The product as [rows, outputs], and the scale that each row still needs as [rows, 1]."""
         balanced = torch.addcmul(self._shift, x.to(self._dtype), self._gain)
         rotated = self._rotate.forward(balanced.reshape(-1, self._block)).view(-1, x.shape[-1])
         scale = rotated.abs().amax(1, keepdim=True).div_(126).add_(1e-20)
         whole = rotated.div_(scale).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(ZERO)
-        y = _product(whole, self._packed, self._scales, self._zeros, self._dtype)
-        return torch.addcmul(self._bias, y, scale, out=y).view(*x.shape[:-1], -1)
+        return _product(whole, self._packed, self._scales, self._zeros, self._dtype), scale
 
 
 @torch.inference_mode()
