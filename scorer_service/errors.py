@@ -5,7 +5,7 @@ import logging
 import re
 import traceback
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 FieldPath = tuple[str | int, ...]
 
@@ -47,6 +47,7 @@ class ScorerError(Exception):
     """A failed request. The message may quote the caller's names, so it is never logged."""
 
     reasons: ClassVar[tuple[Reason, ...]] = ()
+    labelled: Any = None  # From `Scorer.label`: the frame, as far as it was answered.
 
     def __new__(cls, reason: str, *_: object, **__: object) -> "ScorerError":
         """Gives the subclass for the reason, so that a caller can catch one kind of failure."""

@@ -1,11 +1,14 @@
 """OpenTelemetry spans. They are off, and nothing is imported, unless the OTEL_ variables ask."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from scorer_service.errors import ScorerError, SetupError
+from scorer_service.errors import ScorerError
+
+logger = logging.getLogger(__name__)
 
 HEADERS = ("traceparent", "tracestate")
 _tracer: Any = None
@@ -15,7 +18,7 @@ _tracer: Any = None
 def exporting(service: str) -> Iterator[None]:
     """For the whole process. The last spans are sent when the block ends."""
     global _tracer
-    if not (exporter := _exporter()):
+    if not (exporters := list(_exporters())):
         yield
         return
     from opentelemetry.sdk.resources import Resource
@@ -26,7 +29,8 @@ def exporting(service: str) -> Iterator[None]:
     provider = TracerProvider(
         resource=Resource.create({} if is_named else {"service.name": service})
     )
-    provider.add_span_processor(BatchSpanProcessor(exporter))
+    for exporter in exporters:
+        provider.add_span_processor(BatchSpanProcessor(exporter))
     _tracer = provider.get_tracer("scorer-service")
     try:
         yield
@@ -70,19 +74,21 @@ def onward_headers() -> dict[str, str]:
     return headers
 
 
-def _exporter() -> Any:
+def _exporters() -> Iterator[Any]:
     def otlp(name: str) -> str | None:
         return os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.getenv(
             f"OTEL_EXPORTER_OTLP_{name}"
         )
 
-    name = os.getenv("OTEL_TRACES_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none")
-    if name == "none" or os.getenv("OTEL_SDK_DISABLED", "").lower() == "true":
-        return None
+    names = os.getenv("OTEL_TRACES_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none")
+    if names == "none" or os.getenv("OTEL_SDK_DISABLED", "").lower() == "true":
+        return
     from importlib.metadata import entry_points
 
-    if name == "otlp":
-        name = "otlp_proto_grpc" if otlp("PROTOCOL") == "grpc" else "otlp_proto_http"
-    for found in entry_points(group="opentelemetry_traces_exporter", name=name):
-        return found.load()()
-    raise SetupError(f"OTEL_TRACES_EXPORTER={name} is not installed; use otlp, console or none")
+    for name in map(str.strip, names.lower().split(",")):
+        if name == "otlp":
+            name = "otlp_proto_grpc" if otlp("PROTOCOL") == "grpc" else "otlp_proto_http"
+        if found := entry_points(group="opentelemetry_traces_exporter", name=name):
+            yield found[name].load()()
+        else:  # The variable may be meant for all programs on the host.
+            logger.warning("the trace exporter %r is not installed; use otlp or console", name)

@@ -1,22 +1,27 @@
 import asyncio
+import contextlib
 import itertools
 import json
 import math
 import pickle
+import threading
 
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import scorer_service
 from scorer_service import AsyncScorer, Scorer, SetupError
+from scorer_service.client import channel
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.fits.lookup import Fits
 from scorer_service.intake.limits import STREAM_WINDOW
 from tests.bodies import NOUL, TICKET, choice
 from tests.fits.samples import leaning
 from tests.processes import invoke
-from tests.servers import KEY, MODEL, altered, eventually, running
+from tests.servers import KEY, MODEL, altered, eventually, in_background, running
 
 QUESTIONS = {"late": NOUL}
 
@@ -121,6 +126,119 @@ def test_a_frame_keeps_its_index_and_a_blank_text_costs_its_row(scorer, capsys):
         True,
     )
     assert scorer.label(frame.iloc[:0], QUESTIONS).empty
+
+
+def test_an_error_that_ends_labelling_carries_the_answers_so_far(start):
+    service, count = start(), itertools.count()
+
+    def scores(prompt):
+        if next(count) == 2:
+            raise ScorerError(Reason.INSUFFICIENT_CREDIT, "none left")
+        return [-1, -1]
+
+    service.engine.scores = scores
+    with (
+        Scorer(target=service.target, api_key=KEY) as scorer,
+        pytest.raises(scorer_service.AccessDenied) as caught,
+    ):
+        scorer.label(pl.DataFrame({"text": ["x"] * 600}), QUESTIONS)
+    labelled = caught.value.labelled
+    assert labelled["late_answer"].count() == len(service.engine.prompts) - 1
+    assert labelled["scorer_error"][-1] == "not sent"
+
+
+def test_what_is_no_frame_or_no_question_is_refused_whole(scorer):
+    frame = pd.DataFrame({"text": ["a", "b"]})
+    with pytest.raises(TypeError, match="use label"):
+        scorer.ask_many(frame, QUESTIONS)
+    for odd in (frame["text"], pl.LazyFrame({"a": [1]}), pd.concat([frame, frame], axis=1)):
+        with pytest.raises(SetupError):
+            scorer.label(odd, QUESTIONS)
+    with pytest.raises(scorer_service.InvalidRequest, match=r"questions\.r"):
+        scorer.label(frame, {"r": {"type": "noul"}})
+
+
+def test_a_failed_row_changes_no_columns_type(model, scripted):
+    frame = pd.DataFrame({"text": ["x", None]}, index=[5, 3])
+    with (
+        running(altered(model, engine=scripted.engine, fits=Fits([leaning()]))) as service,
+        Scorer(target=service.target, api_key=KEY) as scorer,
+    ):
+        labelled = scorer.label(frame, ["team"])
+    assert labelled[labelled["team_needs_review"]].index.tolist() == [5]
+    assert labelled["team_version"].dtype == "Int64"
+
+
+def test_an_async_feed_may_wait_for_its_answer_and_cancelling_stops_the_work(start):
+    service = start()
+
+    async def main():
+        answered = asyncio.Event()
+
+        async def states():
+            yield "first"
+            await answered.wait()
+            yield "second"
+
+        async with AsyncScorer(target=service.target, api_key=KEY) as scorer, asyncio.timeout(20):
+            async for _ in scorer.ask_many(states(), QUESTIONS):
+                answered.set()
+            service.engine.open.clear()
+            task = asyncio.create_task(scorer.label(pl.DataFrame({"text": ["x"]}), QUESTIONS))
+            await asyncio.to_thread(eventually, lambda: len(service.engine.prompts) == 3)
+            task.cancel()
+            await asyncio.to_thread(eventually, lambda: service.engine.cancelled)
+
+    asyncio.run(main())
+
+
+def test_a_stream_that_is_done_counts_as_ok(start):
+    service = start()
+    with Scorer(target=service.target, api_key=KEY) as scorer:
+        list(scorer.ask_many(["x"], QUESTIONS))
+    eventually(lambda: service.metric("scorer_requests_total", method="Stream", status="OK"))
+
+
+def test_a_stream_gives_up_on_a_server_that_has_frozen(start, monkeypatch):
+    quick = [(name, n // 10 if "time" in name else n) for name, n in channel.OPTIONS]
+    monkeypatch.setattr(channel, "OPTIONS", quick)
+    host, port = start().target.split(":")
+    frozen = threading.Event()
+
+    async def copy(reader, writer):
+        while data := await reader.read(2**16):
+            if not frozen.is_set():
+                writer.write(data)
+
+    async def relay(reader, writer):
+        back, onward = await asyncio.open_connection(host, port)
+        with contextlib.closing(writer), contextlib.closing(onward):
+            copies = map(asyncio.create_task, (copy(reader, onward), copy(back, writer)))
+            await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
+
+    @contextlib.asynccontextmanager
+    async def relaying():
+        with contextlib.closing(await asyncio.start_server(relay, host, 0)) as server:
+            yield f"{host}:{server.sockets[0].getsockname()[1]}"
+
+    with in_background(relaying()) as target, Scorer(target=target, api_key=KEY) as scorer:
+        scorer.ask("x", QUESTIONS)
+        frozen.set()
+        scorer.session.timeout_s = 0.5
+        with pytest.raises(scorer_service.Unavailable):
+            list(scorer.ask_many(["x"], QUESTIONS))
+
+
+def test_parquet_may_have_numbered_columns_and_far_dates(tmp_path, scripted):
+    table = pa.Table.from_pandas(pd.DataFrame([["a", "b"]]))
+    pq.write_table(
+        table.append_column("end", pa.array([3 * 10**6], pa.date32())), tmp_path / "in.parquet"
+    )
+    (tmp_path / "q.json").write_text(json.dumps(QUESTIONS))
+    out = tmp_path / "out.parquet"
+    arguments = tmp_path / "in.parquet", "--questions", tmp_path / "q.json", "--out", out
+    assert invoke(tmp_path, "batch", *arguments, target=scripted.target, api_key=KEY).exit_code == 0
+    assert pd.read_parquet(out, columns=["0", "late_answer"]).shape == (1, 2)
 
 
 def test_parquet_keeps_its_types_and_gives_the_answers_of_a_frame(tmp_path, scorer, scripted):

@@ -8,7 +8,7 @@ TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
 
 def test_a_callers_trace_reaches_the_engine_and_holds_no_text(real, monkeypatch):
-    monkeypatch.setattr(tracing, "_exporter", lambda: exporter)
+    monkeypatch.setattr(tracing, "_exporters", lambda: [exporter])
     exporter, headers = InMemorySpanExporter(), {"traceparent": f"00-{TRACE}-{PARENT}-01"}
     with tracing.exporting("test"):
         real.http.post("/v1/systemone", json=system_one(state="zebra"), headers=headers)
@@ -26,6 +26,7 @@ def test_a_callers_trace_reaches_the_engine_and_holds_no_text(real, monkeypatch)
     ("variables", "module"),
     [
         ({}, "builtins"),
+        ({"OTEL_TRACES_EXPORTER": "zipkin, console"}, "sdk.trace.export"),
         ({"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1"}, "proto.http"),
         (
             {
@@ -40,4 +41,4 @@ def test_a_callers_trace_reaches_the_engine_and_holds_no_text(real, monkeypatch)
 def test_the_standard_variables_turn_it_on(monkeypatch, variables, module):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert module in type(tracing._exporter()).__module__
+    assert module in type(next(tracing._exporters(), None)).__module__

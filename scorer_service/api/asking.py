@@ -42,11 +42,16 @@ class Asking:
         except ScorerError as error:
             return error
 
+    def located(self, error: ScorerError) -> ScorerError:
+        """With its field named as the caller wrote it."""
+        request = pb.EvaluateRequest(questions=self.questions)
+        with contextlib.suppress(ScorerError), located(self._format, request):
+            raise error
+        return error
+
     def answers(self, outcome: pb.EvaluateResponse | ScorerError) -> Answers:
-        """Raises an error, with its field named as the caller wrote it."""
         if isinstance(outcome, ScorerError):
-            with located(self._format, pb.EvaluateRequest(questions=self.questions)):
-                raise outcome
+            raise self.located(outcome)
         response: Any = self._format.from_rpc({}, outcome)
         answers: Answers = response.answers
         return answers

@@ -2,20 +2,19 @@
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from scorer_service.api.asking import Answers, Asking, Questions, State
 from scorer_service.api.session import Session
 from scorer_service.client.patience import Outcome
 from scorer_service.errors import ScorerError, SetupError
-from scorer_service.intake.limits import STREAM_WINDOW
 from scorer_service.settings import Settings, load_settings
 from scorer_service.v1 import scorer_pb2 as pb
 
 Frame = TypeVar("Frame")
+T = TypeVar("T")
 
 
 class Scorer:
@@ -62,15 +61,18 @@ class Scorer:
         """
         asking = _for_many(states, questions)
         outcomes = self.session.in_order(map(asking.request_or_error, states))
-        return (_answers(asking, outcome, return_errors) for outcome in outcomes)
+        return (_answers(asking, outcome.result(), return_errors) for outcome in outcomes)
 
     def label(
         self, frame: Frame, questions: Questions, column: str | None = None, progress: bool = True
     ) -> Frame:
         """A pandas or polars frame with the columns of `scorer batch` added."""
-        from scorer_service.api.frames import label
+        from scorer_service.api.frames import Labelling
 
-        return label(self.session, frame, Asking(questions), column, progress)
+        labelling = Labelling(frame, Asking(questions), column, progress)
+        for outcome in self.session.in_order(labelling.requests()):
+            labelling.add(outcome)
+        return cast(Frame, labelling.result())
 
 
 class AsyncScorer:
@@ -113,26 +115,21 @@ class AsyncScorer:
         questions: Questions,
         return_errors: bool = False,
     ) -> AsyncIterator[Any]:
-        asking, pending = _for_many(states, questions), deque[Future[Outcome]]()
-
-        async def first() -> Answers | ScorerError:
-            return _answers(asking, await asyncio.wrap_future(pending.popleft()), return_errors)
-
-        with (await self._session()).stream() as send:
-            async for state in states if isinstance(states, AsyncIterable) else _as_async(states):
-                pending.append(send(asking.request_or_error(state)))
-                while pending and (len(pending) == STREAM_WINDOW or pending[0].done()):
-                    yield await first()
-            while pending:
-                yield await first()
+        asking = _for_many(states, questions)
+        requests = (asking.request_or_error(state) async for state in _as_async(states))
+        async with contextlib.aclosing((await self._session()).when_done(requests)) as outcomes:
+            async for outcome in outcomes:
+                yield _answers(asking, outcome.result(), return_errors)
 
     async def label(
         self, frame: Frame, questions: Questions, column: str | None = None, progress: bool = True
     ) -> Frame:
-        from scorer_service.api.frames import label
+        from scorer_service.api.frames import Labelling
 
-        session = await self._session()
-        return await asyncio.to_thread(label, session, frame, Asking(questions), column, progress)
+        labelling = Labelling(frame, Asking(questions), column, progress)
+        async for outcome in (await self._session()).when_done(_as_async(labelling.requests())):
+            labelling.add(outcome)
+        return cast(Frame, labelling.result())
 
     async def _session(self) -> Session:
         self._opening = self._opening or asyncio.create_task(
@@ -154,6 +151,8 @@ def _settings(
 def _for_many(states: object, questions: Questions) -> Asking:
     if isinstance(states, str | dict):
         raise TypeError("ask_many takes many states, such as a list; for one, use ask")
+    if hasattr(states, "columns"):  # Iterating a frame gives its columns, not its rows.
+        raise TypeError('ask_many takes one column, such as frame["text"]; for a frame, use label')
     return Asking(questions)
 
 
@@ -173,6 +172,10 @@ def _answers(asking: Asking, outcome: Outcome, return_errors: bool) -> Answers |
         raise
 
 
-async def _as_async(states: Iterable[State]) -> AsyncIterator[State]:
-    for state in states:
-        yield state
+async def _as_async(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+    else:
+        for item in items:
+            yield item

@@ -5,7 +5,16 @@ import contextlib
 import queue
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+)
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -19,7 +28,8 @@ from scorer_service.settings import Settings
 from scorer_service.v1 import scorer_pb2 as pb
 
 T = TypeVar("T")
-Send = Callable[[pb.EvaluateRequest | ScorerError], Future[Outcome]]
+Sendable = pb.EvaluateRequest | ScorerError
+Send = Callable[[Sendable], Future[Outcome]]
 
 # A server of our own has one caller, who can wait.
 NO_DEADLINE_S = 10**6
@@ -34,6 +44,7 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         """With no target it loads the model, on this thread so that Ctrl-C can interrupt that."""
         self._target = settings.target
+        self._streams = set[Future[None]]()
         self.timeout_s = settings.timeout_s if settings.target else NO_DEADLINE_S
         connecting = _remote(settings) if settings.target else _own_server(settings)
         self._loop, self._stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
@@ -54,6 +65,7 @@ class Session:
             await asyncio.gather(*others, return_exceptions=True)
 
         if self._thread.is_alive():
+            futures.wait(self._streams.copy(), patience.GOODBYE_S)
             self._start(finish()).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
@@ -78,7 +90,7 @@ class Session:
         """Yield a function that sends a request. An error in its place is its own outcome."""
         stream = patience.Stream(self._channel, self._metadata, self.timeout_s)
 
-        def send(request: pb.EvaluateRequest | ScorerError) -> Future[Outcome]:
+        def send(request: Sendable) -> Future[Outcome]:
             self._require_open()
             outcome = Future[Outcome]()
             if isinstance(request, ScorerError):
@@ -87,21 +99,54 @@ class Session:
                 self._loop.call_soon_threadsafe(stream.send, request, outcome)
             return outcome
 
-        running = self._start(stream.run())
+        self._streams.add(running := self._start(stream.run()))
+        running.add_done_callback(self._streams.discard)
         try:
             yield send
         finally:
-            running.cancel()
+            self._loop.call_soon_threadsafe(stream.end, running.cancel)
 
-    def in_order(self, requests: Iterable[pb.EvaluateRequest | ScorerError]) -> Iterator[Outcome]:
+    def in_order(self, requests: Iterable[Sendable]) -> Iterator[Future[Outcome]]:
+        """Each future is done."""
         with self.stream() as send:
             pending = deque[Future[Outcome]]()
             for request in requests:
                 pending.append(send(request))
                 while pending and (len(pending) == STREAM_WINDOW or pending[0].done()):
-                    yield pending.popleft().result()
+                    pending[0].exception()  # Waits.
+                    yield pending.popleft()
             while pending:
-                yield pending.popleft().result()
+                pending[0].exception()
+                yield pending.popleft()
+
+    async def when_done(
+        self, requests: AsyncIterable[Sendable]
+    ) -> AsyncGenerator[Future[Outcome], None]:
+        """`in_order` for the caller's loop. An answer does not wait for the next request."""
+        pending, room = (
+            asyncio.Queue[Future[Outcome] | None](),
+            asyncio.Semaphore(STREAM_WINDOW - 1),
+        )
+
+        async def feed(send: Send) -> None:
+            try:
+                async for request in requests:
+                    pending.put_nowait(send(request))
+                    await room.acquire()
+            finally:
+                pending.put_nowait(None)
+
+        with self.stream() as send:
+            feeding = asyncio.create_task(feed(send))
+            try:
+                while outcome := await pending.get():
+                    with contextlib.suppress(ScorerError):
+                        await asyncio.wrap_future(outcome)
+                    yield outcome
+                    room.release()
+                await feeding
+            finally:
+                feeding.cancel()
 
     def as_they_come(
         self, work: Iterable[tuple[T, pb.EvaluateRequest]]

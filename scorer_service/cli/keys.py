@@ -24,7 +24,7 @@ from scorer_service.access.ledger import reserved_tokens
 from scorer_service.access.store import Store
 from scorer_service.atomic_file import replacing
 from scorer_service.cli.common import command
-from scorer_service.cli.moments import WHEN_HELP, unix_time
+from scorer_service.cli.moments import WHEN_HELP, expiry, unix_time
 from scorer_service.cli.terminal import print_table, utc_time
 from scorer_service.errors import SetupError
 from scorer_service.settings import load_settings
@@ -69,7 +69,7 @@ def add(
     allowed = [id_.strip() for listed in models or [] for id_ in listed.split(",") if id_.strip()]
     if models and not allowed:
         raise SetupError("--models names no model")
-    expires_at = unix_time(expires) if expires else None
+    expires_at = expiry(expires)
     secret, limits = new_key(), {"credit": credit, "requests_per_minute": requests_per_minute}
     with opened_store() as connection:
         add_key(
@@ -155,7 +155,7 @@ def rotate(
             connection,
             key.id,
             digest=digest_of(secret),
-            expires_at=unix_time(expires) if expires else key.expires_at,
+            expires_at=expiry(expires) if expires else key.expires_at,
             old_digest=key.digest,
             old_expires_at=min(ends_at, key.expires_at or ends_at),
         )
@@ -173,7 +173,7 @@ def expire(
     name: Name, when: Annotated[str, typer.Argument(help=f"{WHEN_HELP} Or the word never.")]
 ) -> None:
     """Set when a key ends."""
-    expires_at = None if when == "never" else unix_time(when)
+    expires_at = expiry(when)
     with opened_store() as connection:
         change_key(connection, find_key(connection, name).id, expires_at=expires_at)
     typer.echo(f"{name} expires {f'at {utc_time(expires_at)}' if expires_at else 'never'}")

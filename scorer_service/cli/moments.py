@@ -7,6 +7,7 @@ import time
 from scorer_service.errors import SetupError
 
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+LATEST = datetime.datetime(9999, 12, 31, tzinfo=datetime.UTC).timestamp()  # That can be shown.
 WHEN_HELP = "Such as 90m, 24h or 30d from now, or an ISO date or time, by default in UTC."
 
 
@@ -20,4 +21,8 @@ def unix_time(text: str) -> float:
     seconds = moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
     if seconds < time.time():
         raise SetupError(f"{text} has passed; to end a key now, revoke it")
-    return seconds
+    return min(seconds, LATEST)
+
+
+def expiry(text: str | None) -> float | None:
+    return None if text is None or text.strip().lower() == "never" else unix_time(text)

@@ -26,6 +26,11 @@ OPTIONS = [
     # By default the wait between attempts grows to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 400),
+    # A stream has no deadline, so only pings can find a server that has frozen.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
     # A proxy set for downloads must not see keys and texts.
     ("grpc.enable_http_proxy", 0),
 ]

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import random
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 
 import grpc
@@ -14,6 +15,7 @@ from scorer_service.errors import Reason, ScorerError, Unavailable
 from scorer_service.v1 import scorer_pb2 as pb
 
 Outcome = pb.EvaluateResponse | ScorerError
+GOODBYE_S = 1  # For the server to end a stream that has no more requests.
 
 
 async def evaluate(
@@ -45,6 +47,7 @@ class Stream:
         self._ids = map(str, itertools.count())
         self._failure: Exception | None = None
         self._away_since: float | None = None
+        self._ending = False
 
     def send(self, request: pb.EvaluateRequest, outcome: Future[Outcome]) -> None:
         """A request's own error is its outcome. The whole stream's is the future's exception."""
@@ -57,11 +60,18 @@ class Stream:
         self._unanswered[id_ := next(self._ids)] = request, outcome
         return self._unsent.put_nowait(id_)
 
+    def end(self, cancel_run: Callable[[], object]) -> None:
+        """With all answered it half-closes, so that the server does not count it as cancelled."""
+        if self._unanswered:
+            cancel_run()
+        else:
+            self._ending = True
+            self._unsent.put_nowait("")
+            asyncio.get_running_loop().call_later(GOODBYE_S, cancel_run)
+
     async def run(self) -> None:
-        """Until it is cancelled."""
         try:
-            while True:
-                error = await self._one_call()
+            while not self._ending and (error := await self._one_call()):
                 if not self._away_since or not self._unanswered:
                     self._away_since = time.monotonic()
                 await _wait_or_raise(error, self._away_since + self._patience_s)
@@ -74,7 +84,7 @@ class Stream:
             for _, outcome in self._unanswered.values():
                 _resolve(outcome, self._failure, raised=True)
 
-    async def _one_call(self) -> ScorerError:
+    async def _one_call(self) -> ScorerError | None:
         call, self._unsent = self._channel.open_stream(self._metadata), asyncio.Queue()
         for id_ in self._unanswered:
             self._unsent.put_nowait(id_)
@@ -85,6 +95,7 @@ class Stream:
                     await call.write(
                         pb.EvaluateStreamRequest(id=id_, request=self._unanswered[id_][0])
                     )
+                await call.done_writing()
 
         writing = asyncio.create_task(write())
         try:
@@ -93,11 +104,14 @@ class Stream:
                 failed = error.reason and ScorerError(error.reason, error.message, error.field)
                 _resolve(self._unanswered.pop(reply.id)[1], failed or reply.response)
         except grpc.aio.AioRpcError as error:
-            if (failure := explained(error)).reason != Reason.INTERNAL:
+            failure = explained(error)
+            if failure.reason != Reason.INTERNAL or error.code() is grpc.StatusCode.UNIMPLEMENTED:
                 return failure
         finally:
             writing.cancel()
             call.cancel()
+        if self._ending:
+            return None
         try:  # When a write fails, gRPC reports that in place of why the stream ended.
             await self._channel.models(self._metadata)
         except ScorerError as error:

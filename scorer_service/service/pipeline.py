@@ -62,7 +62,7 @@ class Pipeline:
         self.queued_tokens = Allowance(queue_tokens, "tokens")
         self.bulk_tokens = Line(queue_tokens // 2)  # Apart, so that it never fills the queue.
         self._small, self._large = Turns(), Turns()
-        self._answered_at = time.monotonic()
+        self._answered_at = self._bulk_answered_at = time.monotonic()
         self._asked = Counter[tuple[int, int]]()  # The questions that admitted requests begin with.
 
     async def authenticate(self, call: Call) -> Key:
@@ -97,16 +97,38 @@ class Pipeline:
                 try:
                     admitted()
                     with self.readiness.working():
-                        async with self._deadline():
+                        async with self._bulk_deadline():
                             return await self._score_and_settle(submission, plan, key, call)
                 finally:
                     self.bulk_tokens.give_back(tokens)
 
     @contextlib.asynccontextmanager
-    async def _deadline(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(self._timeout_s):
+    async def _bulk_deadline(self) -> AsyncIterator[None]:
+        """It starts anew at each bulk answer: waiting in a line that moves is no fault."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            if (left_s := self._bulk_answered_at + self._timeout_s - time.monotonic()) > 0:
+                timer = loop.call_later(left_s, check)
+            else:
+                deadline.reschedule(loop.time())
+
+        async with self._deadline() as deadline:
+            deadline.reschedule(None)
+            timer = loop.call_later(self._timeout_s, check)
+            try:
                 yield
+            finally:
+                timer.cancel()
+        self._bulk_answered_at = time.monotonic()
+
+    @contextlib.asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[asyncio.Timeout]:
+        try:
+            async with asyncio.timeout(self._timeout_s) as deadline:
+                yield deadline
         except TimeoutError:
             self.readiness.doubt_engine()
             problem = f"the request was not answered within {self._timeout_s:g} seconds"

@@ -1,6 +1,7 @@
 """Parquet, a batch of rows at a time. From Parquet to Parquet, every column keeps its type."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,8 @@ def open_parquet(path: Path, options: ReadOptions) -> Table:
             with pq.ParquetFile(path) as file:
                 numbers = itertools.count(1)
                 for batch in file.iter_batches(BATCH_ROWS):
-                    for place, values in enumerate(batch.select(names).to_pylist()):
-                        cells = {name: plain_cell(value) for name, value in values.items()}
+                    for place, values in enumerate(zip(*batch.select(names).columns, strict=True)):
+                        cells = dict(zip(names, map(_cell, values), strict=True))
                         yield Row(next(numbers), cells, as_arrow=batch.slice(place, 1))
         except (pa.ArrowException, OSError, ValueError) as error:
             raise SetupError(f"{path} is damaged: {error}") from None
@@ -46,7 +47,7 @@ def write_parquet(
     is_parquet = next(like.rows()).as_arrow is not None
     source = pq.read_schema(like.path) if is_parquet else _schema_of(like)
     more = pa.schema([(name, TYPES[kind]) for name, kind in added.items()])
-    schema, waiting = pa.schema([*source, *more], source.metadata), iter(rows)
+    schema, waiting = pa.schema([*source, *more], _metadata(source)), iter(rows)
     with pq.ParquetWriter(path, schema) as writer:
         while batch := list(itertools.islice(waiting, BATCH_ROWS)):
             if is_parquet:
@@ -55,6 +56,21 @@ def write_parquet(
                 own = [_column([row.cells.get(f.name) for row, _ in batch], f.type) for f in source]
             new = pa.Table.from_pylist([cells for _, cells in batch], more).columns
             writer.write_table(pa.Table.from_arrays(own + new, schema=schema))
+
+
+def _cell(value: Any) -> object:
+    try:
+        return plain_cell(value.as_py())
+    except OverflowError:  # Python's dates end with the year 9999.
+        return value.cast(pa.string()).as_py()
+
+
+def _metadata(schema: Any) -> dict[bytes, bytes]:
+    """pandas would read our columns' names as numbers, if the others' were."""
+    metadata = dict(schema.metadata or {})
+    if described := schema.pandas_metadata:
+        metadata[b"pandas"] = json.dumps(described | {"column_indexes": []}).encode()
+    return metadata
 
 
 def _schema_of(table: Table) -> Any:

@@ -235,6 +235,9 @@ def test_a_key_rotates_with_an_overlap_and_keeps_its_credit(operator, store, sta
     assert "--expires" in operator.attempt("keys", "rotate", "team").output
     operator.run("keys", "expire", "team", "2999-01-01")
     assert post(service, third).status_code == 200
+    assert "9999-12-31" in operator.run("keys", "expire", "team", "9999-12-31T23:59:59-05:00")
+    operator.run("keys", "rotate", "team", "--expires", "never")
+    assert "until" not in operator.run("keys", "list")
     assert "is no time" in operator.attempt("keys", "add", "other", "--expires", "soon").output
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import queue
 import threading
@@ -140,3 +141,17 @@ def test_draining_answers_what_was_begun_and_then_says_so(model):
     assert reason_and_field(ending.result())[0] == "UNAVAILABLE"
     assert 0 < len(answered) == len(engine.prompts) < 20
     assert all(reply.HasField("response") for reply in answered)
+
+
+def test_a_request_times_out_only_when_the_line_stands_still(start):
+    service = start(timeout_s=2)
+    waits = iter([0.8, 1.6, 2.4, 60])
+    score = service.engine.score
+
+    async def in_turn(prompts, namespace, trace=None):
+        await asyncio.sleep(0 if namespace == "probe" else next(waits))
+        return await score(prompts, namespace, trace)
+
+    service.engine.score = in_turn
+    reasons = [reply.error.reason for reply in stream(service, map(item, range(4)))]
+    assert reasons == ["", "", "", "DEADLINE_EXCEEDED"]
