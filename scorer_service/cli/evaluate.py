@@ -28,6 +28,9 @@ from scorer_service.v1 import scorer_pb2 as pb
 LISTED_WRONG_ROWS = 10
 Place = tuple[int, str]  # A line, and a question's id.
 
+# Settings that describe the first model, and must not reach its rival.
+OF_ONE_MODEL = ("fits", "adapter", "prompt", "revision", "chat_template", "model_id")
+
 
 class _Run(NamedTuple):
     model_id: str
@@ -93,7 +96,7 @@ def evaluate(
 
     settings, asked = load_settings(model=model), [(rows, classifier)]
     if against_model:
-        other = load_settings(model=against_model).model_copy(update={"fits": None})
+        other = load_settings(model=against_model).model_copy(update=dict.fromkeys(OF_ONE_MODEL))
         runs = _ask(settings, data, asked) + _ask(other, data, [(other_rows, None)])
     else:
         runs = _ask(settings, data, asked + [(other_rows, against_classifier)] * bool(rival))

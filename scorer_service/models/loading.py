@@ -127,6 +127,8 @@ def _local(settings: Settings) -> LoadedModel:
 def _remote(settings: Settings) -> LoadedModel:
     if settings.adapter:
         raise SetupError("SCORER_ADAPTER needs a local engine; give vLLM the merged weights")
+    if settings.dtype == "int8":
+        raise SetupError("SCORER_DTYPE=int8 needs a local engine; vLLM sets its own precision")
     served = remote.find_remote_model(settings)
     source = find_source(settings, served.checkpoint)
     tokenizer = _tokenizer(source, settings)

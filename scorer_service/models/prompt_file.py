@@ -1,5 +1,6 @@
 """Finds and reads a checkpoint's prompt file, or says why its weights cannot be served exactly."""
 
+import os
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,9 +20,9 @@ def load_template(
     source: ModelSource, settings: Settings, tokenizer: Any, model: Any
 ) -> Template | None:
     """`model` is the model's config, or None where that is on another server."""
-    shipped = next((f / PROMPT_FILE for f in source.folders if (f / PROMPT_FILE).exists()), None)
+    shipped = next(filter(os.path.lexists, (f / PROMPT_FILE for f in source.folders)), None)
     if shipped:
-        _require_causal(read_json(shipped), str(shipped))
+        _require_our_pass(read_json(shipped), str(shipped))
     if not (path := settings.prompt or shipped):
         return None
     if settings.readout != "auto":
@@ -32,8 +33,8 @@ def load_template(
             f"{path} is not in the {FORMAT_ID} format. Name a file that is with SCORER_PROMPT"
         )
     try:
-        _require_causal(content, "it")
-        _require_causal(model.to_dict() if model else {}, "the model's config")
+        _require_our_pass(content, "it")
+        _require_our_pass(model.to_dict() if model else {}, "the model's config")
         config = _config(content, source)
         if not config.softcap and getattr(
             model and model.get_text_config(), "final_logit_softcapping", model is None
@@ -44,14 +45,14 @@ def load_template(
         raise SetupError(f"cannot serve the prompt in {path}: {error}") from None
 
 
-def _require_causal(content: dict[str, Any], subject: str) -> None:
+def _require_our_pass(content: dict[str, Any], subject: str) -> None:
     if content.get("attention_mode", "causal") != "causal" or content.get("block_bidirectional"):
         raise SetupError(f"{subject} asks for attention that is not causal, which we do not run")
+    if content.get("format_id") == FORMAT_ID and content.get("head", "output") != "output":
+        raise SetupError(f"{subject} needs a head of its own, and we read only the output layer")
 
 
 def _config(content: dict[str, Any], source: ModelSource) -> PromptConfig:
-    if content.get("head", "output") != "output":
-        raise SetupError("it needs a head of its own, and we read only the model's output layer")
     if "state" in content:
         raise SetupError("it cuts the state to a budget, and we never cut a state")
     values = {
@@ -67,10 +68,19 @@ def _config(content: dict[str, Any], source: ModelSource) -> PromptConfig:
     try:
         return PromptConfig.model_validate(values)
     except ValidationError as error:
-        problem = error.errors()[0]
+        raise SetupError(_problem(error)) from None
+
+
+def _problem(error: ValidationError) -> str:
+    """Each form that a key may take has its error. The deepest is of the form that was meant."""
+    problems = error.errors()
+    for problem in problems:
         if problem["type"] == "extra_forbidden":
-            raise SetupError(f"it has the unknown key {problem['loc'][-1]!r}") from None
-        raise SetupError(": ".join(map(str, [*problem["loc"][:1], problem["msg"]]))) from None
+            return f"it has the unknown key {problem['loc'][-1]!r}"
+        if "[key]" in problem["loc"]:
+            return f"it has the unknown key {problem['input']!r} in {problem['loc'][0]}"
+    problem = max(problems, key=lambda problem: len(problem["loc"]))
+    return ": ".join(map(str, [*problem["loc"][:1], problem["msg"]]))
 
 
 def _resolved(value: Any, folders: tuple[Path, ...]) -> Any:

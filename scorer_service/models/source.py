@@ -4,12 +4,14 @@ import contextlib
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import IncompleteSnapshotError
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
 from scorer_service.errors import SetupError
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
@@ -38,10 +40,11 @@ class _NecroRecord(BaseModel):
     model_id: str | None = None
     base_checkpoint: str | None = Field(None, alias="checkpoint")
     revision: str | None = None
-    recommended_temperatures: dict[str, float] | None = None
+    recommended_temperatures: dict[str, PositiveFloat] | None = None
 
 
 Record = Contract | _NecroRecord
+R = TypeVar("R", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -132,12 +135,7 @@ def _adapter_folder(source: str) -> Path:
 
 
 def _model_folder(checkpoint: str, revision: str | None) -> Path:
-    folder = Path(checkpoint)
-    if not folder.is_dir():
-        # Loading the model explains a failed download.
-        with contextlib.suppress(OSError, ValueError), disable_progress_bars():
-            files = "*.json"
-            folder = Path(snapshot_download(checkpoint, revision=revision, allow_patterns=files))
+    folder = Path(checkpoint) if Path(checkpoint).is_dir() else _json_files(checkpoint, revision)
     # transformers would attach it unasked, in a way that only the reference engine heeds.
     if (folder / ADAPTER_FILES[0]).exists():
         raise SetupError(
@@ -146,26 +144,45 @@ def _model_folder(checkpoint: str, revision: str | None) -> Path:
     return folder
 
 
+def _json_files(checkpoint: str, revision: str | None) -> Path:
+    """Without a network, the cache may lack any but those that say which prompt to use."""
+    download = partial(snapshot_download, checkpoint, revision=revision)
+    with disable_progress_bars():
+        with contextlib.suppress(OSError, ValueError):
+            return Path(download(allow_patterns="*.json"))
+        try:
+            return Path(download(allow_patterns=[PROMPT_FILE, CONTRACT_FILE, *NECRO_FILES]))
+        except IncompleteSnapshotError as error:
+            raise SetupError(f"cannot tell which prompt {checkpoint} needs: {error}") from None
+        except (OSError, ValueError):
+            return Path(checkpoint)  # Loading the model explains a failed download.
+
+
 def _read_record(folder: Path, settings: Settings) -> Record | None:
-    paths = (folder / name for name in (*NECRO_FILES, CONTRACT_FILE))
-    if not (path := next(filter(Path.exists, paths), None)):
-        return None
-    is_ours = path.name == CONTRACT_FILE
-    if not is_ours and not settings.prompt and not (folder / PROMPT_FILE).exists():
+    """A contract overrides what a record of Necro's says."""
+    path = folder / CONTRACT_FILE
+    contract = _validated(Contract, path) if path.exists() else None
+    if contract and contract.prompt_format != PROMPT_FORMAT_VERSION:
         raise SetupError(
-            f"{path} says that these weights were trained on Necro's prompt, not ours. "
+            f"{path} names prompt format {contract.prompt_format}; ours is {PROMPT_FORMAT_VERSION}"
+        )
+    if not (necro := next(filter(Path.exists, (folder / name for name in NECRO_FILES)), None)):
+        return contract
+    if not settings.prompt and not (folder / PROMPT_FILE).exists():
+        raise SetupError(
+            f"{necro} says that these weights were trained on Necro's prompt, not ours. "
             "Describe that prompt in a file, and name it with SCORER_PROMPT"
         )
+    overrides = contract and contract.model_dump(exclude_defaults=True)
+    return _validated(_NecroRecord, necro).model_copy(update=overrides or {})
+
+
+def _validated(kind: type[R], path: Path) -> R:
     try:
-        record: Record = (Contract if is_ours else _NecroRecord).model_validate(read_json(path))
+        return kind.model_validate(read_json(path))
     except ValidationError as error:
         problem = error.errors()[0]
         raise SetupError(f"{path}: {problem['loc'][0]}: {problem['msg']}") from None
-    if isinstance(record, Contract) and record.prompt_format != PROMPT_FORMAT_VERSION:
-        raise SetupError(
-            f"{path} names prompt format {record.prompt_format}; ours is {PROMPT_FORMAT_VERSION}"
-        )
-    return record
 
 
 def _temperatures(record: Record | None) -> dict[str, float] | None:

@@ -16,6 +16,7 @@ from scorer_service.judging.ordering import places_in
 from scorer_service.judging.questions import Kind, Question, Request
 from scorer_service.judging.readouts.base import Results, State
 from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.readouts.template.readout import Template
 from scorer_service.judging.wording import question_part
 from scorer_service.service.plan import Plan, QuestionPlan, plan_of
 
@@ -108,6 +109,8 @@ class Evaluator:
 
     async def aclose(self) -> None:
         await self.engine.aclose()
+        if isinstance(self.readouts.own, Template):
+            self.readouts.own.close()
         if self.readouts.encoder:
             await self.readouts.encoder.engine.aclose()
 

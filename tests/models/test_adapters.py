@@ -5,6 +5,8 @@ import re
 
 import pytest
 import torch
+from huggingface_hub.errors import IncompleteSnapshotError
+from huggingface_hub.utils import filter_repo_objects
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load, save_file
 from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
@@ -177,3 +179,28 @@ def test_the_fingerprint_follows_the_weights_not_their_precision():
     assert checkpoint.fingerprint(model.bfloat16()) == before
     model.model.layers[1].mlp.up_proj.weight.mul_(1.1)
     assert checkpoint.fingerprint(model) != before
+
+
+def test_a_contract_overrides_necros_record(tmp_path):
+    record = {"checkpoint": "some/base", "model_id": "n", "recommended_temperatures": {"noul": 2}}
+    (tmp_path / "necro_adapter.json").write_text(json.dumps(record))
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (copy := tmp_path / "copy").mkdir()
+    (tmp_path / "scorer_contract.json").write_text(json.dumps({"base_checkpoint": str(copy)}))
+    settings = Settings(adapter=str(tmp_path), model=str(copy), prompt=tmp_path / "p.json")
+    found = model_source.find_source(settings, "")
+    assert (found.model_id, found.temperatures) == ("n", {"noul": 2})
+
+
+def test_an_incomplete_cache_never_hides_a_prompt_file(tmp_path, monkeypatch):
+    def download(*_, allow_patterns, **__):
+        if list(filter_repo_objects([missing], allow_patterns=allow_patterns)):
+            raise IncompleteSnapshotError(missing, str(tmp_path))
+        return tmp_path
+
+    monkeypatch.setattr(model_source, "snapshot_download", download)
+    missing = "special_tokens_map.json"
+    assert model_source.find_source(Settings(), "some/model").folders == (tmp_path,)
+    missing = "decision_config.json"
+    with pytest.raises(SetupError, match="cannot tell which prompt"):
+        model_source.find_source(Settings(), "some/model")

@@ -58,6 +58,11 @@ def _distinct(
             taken.update(forms)
             yield Label(text, forms)
         elif len(text) == 1 or tier.labels not in ("A-Z+", "pairs"):
+            if config.label_tokens != "standalone" and not spell.after_the_prompt(text):
+                raise SetupError(
+                    f"its label {text!r} merges with the end of the prompt. If that is a space, "
+                    "move it to the labels"
+                )
             raise SetupError(
                 f"its label {text!r} is not one distinct token where it is read. "
                 'Labels of several tokens need "label_tokens": "joint"'

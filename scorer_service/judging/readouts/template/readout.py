@@ -1,10 +1,12 @@
 """Puts a question as a prompt file says, and reads its labels at the file's temperature."""
 
+import contextlib
 import functools
 import itertools
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from scorer_service.judging.readouts.base import Floats, Reading, Results, State
 from scorer_service.judging.readouts.template.config import PromptConfig, Type
 from scorer_service.judging.readouts.template.labels import Label, Spellings, labels_of
 from scorer_service.judging.readouts.template.renderer import Renderer
-from scorer_service.judging.readouts.template.sandbox import RenderError
+from scorer_service.judging.readouts.template.sandbox import Refusal, RenderError
 from scorer_service.judging.safe_tokenizer import SafeTokenizer, digest_of
 
 TYPES: dict[Kind, Type] = {Kind.CHOICE: "choice", Kind.YES_NO: "noul", Kind.SCORE: "score"}
@@ -43,6 +45,9 @@ class Template:
 
     def fewest_tokens(self, question: Question) -> int:
         return len(question.options)
+
+    def close(self) -> None:
+        self._renderer.close()
 
     def arrange(self, question: Question) -> Question:
         return question
@@ -97,6 +102,7 @@ class Template:
             type_: [(upto, [label.text for label in labels]) for upto, labels in tiers]
             for type_, tiers in self._tiers.items()
         }
+        self._try_each_type(asked)
         labels = self._labels(TYPES[kind], 2)
         self.probe = self._prompt(asked, State(SAMPLE), labels)
         whole = renderer.text(self._variables(asked, SAMPLE, [label.text for label in labels]))
@@ -106,6 +112,21 @@ class Template:
             )
         self.opening = self.probe.token_ids
         self._public = ids[: common_length(ids, self.probe.shared)]
+
+    def _try_each_type(self, asked: Question) -> None:
+        for kind in (kind for kind in TYPES if TYPES[kind] in self._config.types):
+            try:
+                texts = [label.text for label in self._labels(TYPES[kind], 2)]
+            except ScorerError:
+                raise SetupError(f"it has no labels for a {TYPES[kind]} of two options") from None
+            question = replace(asked, kind=kind)
+            with contextlib.suppress(Refusal):
+                short, long = (
+                    self._renderer.text(self._variables(question, state, texts))
+                    for state in ("s", SAMPLE)
+                )
+                if short == long:
+                    raise SetupError("its template never shows the state; write {{ state }}")
 
     def _labels(self, type_: Type, count: int) -> list[Label]:
         if type_ not in self._config.types:

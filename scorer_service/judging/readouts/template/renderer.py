@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from jinja2 import TemplateError, meta, nodes
+from jinja2 import TemplateError, nodes
 
 from scorer_service.engine.contract import TokenIds
 from scorer_service.errors import SetupError
@@ -36,6 +36,13 @@ class Renderer:
 
     def text(self, variables: dict[str, Any]) -> str:
         """Raises RenderError."""
+        try:
+            return self._text(variables)
+        except RenderError as error:  # A caller who learnt the mark could write control tokens.
+            secrets = "|".join([self._boundary, self._mark, self._hidden])
+            raise type(error)(re.sub(secrets, "", str(error))[:300]) from None
+
+    def _text(self, variables: dict[str, Any]) -> str:
         texts = self._sandbox.render(variables | {"state_text": None}, self.label_sets)
         if not self._config.messages:
             return texts[0]
@@ -49,6 +56,9 @@ class Renderer:
         return re.sub(
             hidden, lambda found: chr(int(found[1])), self._marked(chat + self._config.reply)
         )
+
+    def close(self) -> None:
+        self._sandbox.close()
 
     def ids(self, text: str, after_a_letter: bool = False) -> TokenIds:
         first, *rest = text.split(self._boundary)
@@ -86,15 +96,15 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _check_source(text: str) -> None:
+    """It only parses: compiling works out constants, which belongs in the sandbox."""
     try:
         tree = environment().parse(text)
-        variables = meta.find_undeclared_variables(tree)
     except TemplateError as error:
         raise SetupError(f"its template is not valid Jinja: {error}") from None
-    if "questions" in variables:
+    names = {(name.name, name.ctx) for name in tree.find_all(nodes.Name)}
+    if ("questions", "load") in names and ("questions", "store") not in names:
         raise SetupError("its template reads the other questions, and here each is answered alone")
-    for read in tree.find_all(nodes.Getattr):
-        if read.attr == "key" and getattr(read.node, "name", "") == "question":
-            raise SetupError(
-                "its template reads the question's id, which never reaches a model here"
-            )
+    reads = [(read.node, read.attr) for read in tree.find_all(nodes.Getattr)]
+    reads += [(read.node, getattr(read.arg, "value", "")) for read in tree.find_all(nodes.Getitem)]
+    if any(getattr(node, "name", "") == "question" and key == "key" for node, key in reads):
+        raise SetupError("its template reads the question's id, which never reaches a model here")

@@ -14,7 +14,7 @@ import threading
 import weakref
 from typing import Any, NoReturn
 
-from jinja2 import StrictUndefined
+from jinja2 import StrictUndefined, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MOST_CPU_S = 2
@@ -24,6 +24,10 @@ MOST_CHARS = 2**23
 
 class RenderError(Exception):
     """The message may quote the request."""
+
+
+class Refusal(RenderError):
+    """The template turned the request down on purpose."""
 
 
 class Sandbox:
@@ -48,19 +52,27 @@ class Sandbox:
             if not (line := self._process.stdout.readline()):
                 self._process.wait()
                 raise RenderError(f"it took more than {MOST_CPU_S} seconds to render")
-        texts: list[str] | str = json.loads(line)
-        if isinstance(texts, str):
-            raise RenderError(texts)
-        return texts
+        reply: list[str] | dict[str, Any] = json.loads(line)
+        if isinstance(reply, dict):
+            raise (Refusal if reply["refused"] else RenderError)(reply["message"])
+        return reply
+
+    def close(self) -> None:
+        with self._lock:
+            if process := self._process:
+                self._process = None
+                process.communicate()  # It ends with its input.
 
 
 def _as_json(value: object, indent: int | None = None, compact: bool = False) -> str:
+    if isinstance(value, Undefined):
+        return str(value)  # Raises, with its name.
     separators = (",", ":") if compact else None
     return json.dumps(value, ensure_ascii=False, indent=indent, separators=separators)
 
 
 def _refuse(message: str) -> NoReturn:
-    raise RenderError(message)
+    raise Refusal(message)
 
 
 @functools.cache
@@ -103,13 +115,14 @@ def _serve() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY_BYTES, MOST_MEMORY_BYTES))
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, MOST_CPU_S)  # Its signal ends the process.
-        reply: list[str] | str
+        reply: list[str] | dict[str, Any]
         try:
             reply = _render(json.loads(line))
         except MemoryError:
-            reply = "it grew too large while it was rendered"
+            reply = {"refused": False, "message": "it grew too large while it was rendered"}
         except Exception as error:
-            reply = str(error)[:300] or type(error).__name__
+            message = str(error)[:MOST_CHARS] or type(error).__name__
+            reply = {"refused": isinstance(error, Refusal), "message": message}
         print(json.dumps(reply), flush=True)
 
 
