@@ -60,6 +60,15 @@ def _shares_and_parts(answer: pb.Answer) -> tuple[dict[str, float], dict[str, ob
     return by_level(score), {"answer": text, **figures}
 
 
+def near_misses(response: pb.EvaluateResponse) -> set[str]:
+    """A note for each question that nearly had a classifier."""
+    return {
+        f"{answer.id!r} got unfitted answers, as its words differ from those of {answer.near_miss}."
+        for answer in response.answers
+        if answer.near_miss
+    }
+
+
 def answer_column(question_id: str) -> str:
     return f"{question_id}_answer"
 
@@ -70,13 +79,13 @@ def probability_column(question_id: str, option: str) -> str:
 
 def added_columns(titles: Iterable[str]) -> set[str]:
     """Among these, the ones that we added for any question. They are no part of a row's text."""
-    titles = set(titles)
-    ids = [t.removesuffix("_answer") for t in titles if t.endswith("_answer")]
-    ids = [id_ for id_ in ids if f"{id_}_confidence" in titles]
+    lower = {title: title.casefold() for title in titles}
+    ids = [t.removesuffix("_answer") for t in lower.values() if t.endswith("_answer")]
+    ids = [id_ for id_ in ids if f"{id_}_confidence" in lower.values()]
     named = (
         {REVIEW, ERROR, *(f"{id_}_{part}" for id_ in ids for part in PARTS | VERDICT_PARTS)}
         if ids
         else set()
     )
     prefixes = tuple(probability_column(id_, "") for id_ in ids)
-    return {title for title in titles if title in named or title.startswith(prefixes)}
+    return {title for title, t in lower.items() if t in named or t.startswith(prefixes)}

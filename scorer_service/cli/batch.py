@@ -11,7 +11,15 @@ from typing import Annotated
 import typer
 
 from rest_bridge.shapes import to_content
-from scorer_service.api.answer_columns import ERROR, REVIEW, ROW_FAULTS, cells_for, columns_for
+from scorer_service.api.answer_columns import (
+    ERROR,
+    REVIEW,
+    ROW_FAULTS,
+    cells_for,
+    columns_for,
+    near_misses,
+)
+from scorer_service.api.asking import Asking
 from scorer_service.api.session import Session
 from scorer_service.atomic_file import replacing
 from scorer_service.cli import files
@@ -39,10 +47,16 @@ FINGERPRINTS = "model weights or settings"
 
 def batch(
     rows: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help=files.ROWS_HELP)],
-    questions: Annotated[
-        Path, typer.Option(exists=True, dir_okay=False, help=files.QUESTIONS_HELP)
-    ],
     out: Annotated[Path, typer.Option(help=files.OUT_HELP)],
+    questions: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help=files.QUESTIONS_HELP)
+    ] = None,
+    classifier: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[@VERSION]", help="Ask this in place of --questions. Repeat it for more."
+        ),
+    ] = None,
     column: files.ColumnOption = None,
     review_below: Annotated[
         float | None, typer.Option(min=0, max=1, help="Flag rows with a confidence under this.")
@@ -72,12 +86,16 @@ def batch(
     options = files.read_options(
         encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
     )
-    asked = files.load_questions(questions)
+    if bool(questions) == bool(classifier):
+        raise SetupError("pass either --questions FILE or --classifier NAME")
+    if classifier and probabilities:
+        raise SetupError("--probabilities needs --questions FILE, which names the options")
+    asked = files.load_questions(questions) if questions else classifier or []
     table = open_table(rows, options, [column] if column else [])
     job = _Job(
         table,
         table.column(column) if column else None,
-        files.to_request("", asked),
+        Asking(asked).questions,
         out,
         probabilities,
     )
@@ -111,7 +129,7 @@ def batch(
         saved.close(keep=not finished and saved.count() > 0)
     summary = f"{counts['labelled']} labelled, {counts['failed']} with an error"
     flagged = "" if review_below is None else f", {counts['flagged']} to review"
-    print_lines([f"Wrote {total} rows to {out}: {summary}{flagged}."])
+    print_lines([f"Wrote {total} rows to {out}: {summary}{flagged}.", *sorted(job.notes)])
     if first_error:
         print_lines(["The first error is on line {}: {}".format(*first_error)])
     if not finished:
@@ -166,15 +184,16 @@ class _Job:
         self,
         table: Table,
         column: str | None,
-        asked: pb.EvaluateRequest,
+        questions: Sequence[pb.Question],
         out: Path,
         probabilities: bool,
     ) -> None:
         self._table = table
         self._column = column
-        self._questions = asked.questions
+        self._questions = questions
         self._out = out
-        self.added = columns_for(asked.questions, probabilities)
+        self.added = columns_for(questions, probabilities)
+        self.notes = set[str]()
 
     def survey(self) -> tuple[int, str]:
         """Read the whole file before any scoring. Return its number of rows, and their digest."""
@@ -207,6 +226,7 @@ class _Job:
             ):
                 if not isinstance(result, ScorerError):
                     saved.add(line, cells_for(result, self.added), final=True)
+                    self.notes |= near_misses(result)
                 elif result.reason in ROW_FAULTS:
                     saved.add(line, {ERROR: str(result)}, ROW_FAULTS[result.reason])
                 else:
@@ -237,6 +257,7 @@ class _Job:
             counts["failed" if ERROR in result else "labelled"] += 1
             if review_below is not None:
                 confidences = (result[f"{question.id}_confidence"] for question in self._questions)
-                added[REVIEW] = flag = ERROR in result or min(confidences) < review_below
+                doubted = any(result.get(f"{q.id}_{REVIEW}") for q in self._questions)
+                added[REVIEW] = flag = ERROR in result or doubted or min(confidences) < review_below
                 counts["flagged"] += flag
             yield row, {**added, ERROR: result.get(ERROR)}

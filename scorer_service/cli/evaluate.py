@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from scorer_service.api.answer_columns import near_misses
 from scorer_service.api.session import Session
 from scorer_service.atomic_file import replacing
 from scorer_service.cli import files, labelled
@@ -35,6 +36,7 @@ OF_ONE_MODEL = ("fits", "adapter", "prompt", "revision", "chat_template", "model
 class _Run(NamedTuple):
     model_id: str
     classifiers: list[str]
+    notes: set[str]
     unseen: dict[Place, Outcome]  # Without the rows that its fits were made from.
 
 
@@ -43,6 +45,7 @@ def evaluate(
     questions: labelled.QuestionsOption = None,
     column: files.ColumnOption = None,
     corrected: labelled.CorrectedOption = False,
+    whole_row: labelled.WholeRowOption = False,
     first_level: labelled.FirstLevelOption = None,
     precision: labelled.PrecisionOption = 0.9,
     classifier: Annotated[
@@ -88,7 +91,9 @@ def evaluate(
     options = files.read_options(
         encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
     )
-    rows, notes = labelled.read_labelled(data, questions, column, options, first_level, corrected)
+    rows, notes = labelled.read_labelled(
+        data, questions, column, options, first_level, corrected, whole_row
+    )
     other_rows = _reworded(rows, against_questions) if against_questions else rows
     rival = " with ".join(
         map(str, filter(None, [against_classifier, against_model, against_questions]))
@@ -101,6 +106,7 @@ def evaluate(
     else:
         runs = _ask(settings, data, asked + [(other_rows, against_classifier)] * bool(rival))
 
+    notes += sorted({note for run in runs for note in run.notes})
     examples = [example for row in rows for example in row.examples]
     kept = [e for e in examples if all((e.line, e.name) in run.unseen for run in runs)]
     if not kept:
@@ -185,7 +191,7 @@ def _one_run(session: Session, data: Path, rows: list[LabelledRow], classifier: 
         pb.EvaluateRequest(state=row.request.state, questions=named or row.request.questions)
         for row in rows
     )
-    model_id, classifiers, unseen = "", set(), {}
+    model_id, classifiers, notes, unseen = "", set(), set(), {}
     with progress(len(rows)) as advance:
         for row, result in session.as_they_come(zip(rows, requests, strict=True)):
             if isinstance(result, ScorerError):
@@ -198,8 +204,11 @@ def _one_run(session: Session, data: Path, rows: list[LabelledRow], classifier: 
                         example, _in_order(answer, example)
                     )
             model_id = result.model
+            notes |= near_misses(result)
             advance(1)
-    return _Run(model_id, sorted(classifiers), unseen)
+    if classifier:
+        notes.add(f"{classifier} was asked in the words that it was made with.")
+    return _Run(model_id, sorted(classifiers), notes, unseen)
 
 
 def _in_order(message: pb.Answer, example: Example) -> Answer:

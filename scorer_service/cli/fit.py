@@ -13,6 +13,7 @@ from scorer_service.cli.terminal import print_lines, print_table, progress
 from scorer_service.cli.unlabelled import read_unlabelled
 from scorer_service.errors import SetupError
 from scorer_service.fits.folder import Folder
+from scorer_service.fits.lookup import Fits
 from scorer_service.quality import promotion
 from scorer_service.quality.examples import Example
 from scorer_service.quality.fitting import MIN_ROWS, Fitted, Fitter
@@ -37,6 +38,7 @@ def fit(
     ] = None,
     column: files.ColumnOption = None,
     corrected: labelled.CorrectedOption = False,
+    whole_row: labelled.WholeRowOption = False,
     first_level: labelled.FirstLevelOption = None,
     precision: labelled.PrecisionOption = 0.9,
     equally_common: Annotated[
@@ -79,7 +81,9 @@ def fit(
             texts = read_unlabelled(path, asked, column, options, MOST_UNLABELLED_ROWS)[1]
             examples += [example for row in texts for example in row.examples]
         else:
-            read = labelled.read_labelled(path, questions, column, options, first_level, corrected)
+            read = labelled.read_labelled(
+                path, questions, column, options, first_level, corrected, whole_row
+            )
             examples += [example for row in read[0] for example in row.examples]
             notes += read[1]
     out.mkdir(parents=True, exist_ok=True)
@@ -108,6 +112,7 @@ def fit(
         raise SetupError(f"nothing was fitted, and the fits in {out} are unchanged")
     with Folder.editing(out) as folder:
         saved = [folder.add(new.fit, live=not held_back) for new, held_back in judged]
+    live = Fits(folder.live_fits())
     for (new, held_back), version in zip(judged, saved, strict=True):
         _print_figures(new, str(version) if version.question else f"any {version.kind}")
         if held_back:
@@ -117,6 +122,8 @@ def fit(
             )
         elif version.question:
             notes.append(f"{version} is live.")
+            if (other := live.matching(version.question)) and other.name != version.name:
+                notes.append(f"Ask it by name: {other} answers those who send its question.")
     notes += [
         f"{out} keeps its earlier temperature for every {kind} question with no fit of its own."
         for kind in sorted(stored.by_kind.keys() - {v.kind for v in saved if not v.question})

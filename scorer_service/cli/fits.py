@@ -33,11 +33,13 @@ def list_fits(
 ) -> None:
     """Show every version, with its held-out figures."""
     folder = Folder(_path())
-    versions = [
-        (folder.load(file, name, number), number == classifier.live)
-        for name, classifier in sorted(folder.classifiers.items())
-        for number, file in enumerate(classifier.versions, 1)
-    ]
+    versions = []
+    for name, classifier in sorted(folder.classifiers.items()):
+        for number, file in enumerate(classifier.versions, 1):
+            try:
+                versions.append((folder.load(file, name, number), number == classifier.live))
+            except SetupError as error:
+                typer.echo(f"{name!r} version {number} is left out: {error}", err=True)
     if as_json:
         entries = [
             {"name": fit.name, "version": fit.version, "live": live, "created": fit.created or None}

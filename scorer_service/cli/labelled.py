@@ -1,6 +1,6 @@
 """Reads the labelled files that `eval` and `fit` take."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -11,11 +11,13 @@ from scorer_service.cli.files import QUESTIONS_HELP, checked_request, load_quest
 from scorer_service.errors import SetupError
 from scorer_service.quality.examples import Example
 from scorer_service.quality.labels import Label, read_labels
+from scorer_service.spelling import folded
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import (
     JSON_LINES,
     ReadOptions,
     Table,
+    cell_text,
     is_blank,
     problem_of,
     state_of,
@@ -52,6 +54,12 @@ CorrectedOption = Annotated[
         help="The ID_answer columns from batch or sample have been checked: take them for labels.",
     ),
 ]
+WholeRowOption = Annotated[
+    bool,
+    typer.Option(
+        "--whole-row", help="With --corrected: all the other columns together are the text."
+    ),
+]
 
 # With one question, its column may also have this name.
 LABEL_COLUMN = "label"
@@ -77,11 +85,12 @@ def read_labelled(
     options: ReadOptions,
     first_level: int | None = None,
     corrected: bool = False,
+    whole_row: bool = False,
 ) -> tuple[list[LabelledRow], list[str]]:
     """Return the rows, and notes on what was skipped."""
     notes: list[str] = []
     if questions:
-        entries = _table_entries(path, questions, column, options, corrected, notes)
+        entries = _table_entries(path, questions, column, options, corrected, whole_row, notes)
     elif path.suffix.lower() in JSON_LINES and not column:
         entries = _json_entries(path, options)
     else:
@@ -153,6 +162,7 @@ def _table_entries(
     column: str | None,
     options: ReadOptions,
     corrected: bool,
+    whole_row: bool,
     notes: list[str],
 ) -> Iterator[_Entry]:
     questions = load_questions(questions_path)
@@ -167,20 +177,38 @@ def _table_entries(
     not_text = {key for keys in labels.values() for key in keys} | added_columns(table.titles)
     if text in not_text:
         raise SetupError(f"--column {column} holds labels; name the column with the text")
-    notes += table.notes([] if text else [key for key in table.titles if key not in not_text])
+    read = [text] if text else [key for key in table.titles if key not in not_text]
+    if corrected and len(read) > 1 and not whole_row:
+        listed = ", ".join(map(repr, read))[:300]
+        raise SetupError(
+            f"{path} has several columns that could be the text: {listed}. "
+            "Pass the --column that batch or sample was given, or --whole-row if it had none"
+        )
+    notes += table.notes(read)
     for line, cells, *_ in table.rows():
         rest = {key: cell for key, cell in cells.items() if key not in not_text}
-        expected = {
-            id_: next((cells[key] for key in keys if not is_blank(cells.get(key))), None)
-            for id_, keys in labels.items()
-        }
+        where = f"{path}: line {line}"
+        expected = {id_: _label(cells, keys, where) for id_, keys in labels.items()}
         problem = problem_of(rest, text) or problem_of(expected, None)
         yield _Entry(line, state_of(rest, text), questions, expected, problem)
 
 
+def _label(cells: Mapping[str, object], keys: list[str], where: str) -> object:
+    filled = {key: cells[key] for key in keys if not is_blank(cells.get(key))}
+    if len({folded(cell_text(cell)) for cell in filled.values()}) > 1:
+        raise SetupError(
+            f"{where}: {' and '.join(map(repr, filled))} disagree. "
+            "Keep the column with the right labels, and remove the other"
+        )
+    return next(iter(filled.values()), None)
+
+
+def own_label_column(table: Table, id_: str, single: bool) -> str | None:
+    return table.find(id_) or (table.find(LABEL_COLUMN) if single else None)
+
+
 def _label_columns(table: Table, id_: str, single: bool, corrected: bool) -> list[str]:
-    """The first that is not blank holds a row's label."""
-    own = table.find(id_) or (table.find(LABEL_COLUMN) if single else None)
+    own = own_label_column(table, id_, single)
     answers = table.find(answer_column(id_))
     if answers and not own and not corrected:
         raise SetupError(

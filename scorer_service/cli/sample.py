@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -62,7 +63,6 @@ def sample(
     table, pool = read_unlabelled(source, asked, column, options, most)
     added = {f"{id_}_{part}": PARTS[part] for id_ in asked for part in ("answer", "confidence")}
     files.check_added(table, added, out)
-    print_lines(table.notes([] if column else table.titles))
     served = load_model(settings)
 
     async def run() -> tuple[str, list[tuple[UnlabelledRow, list[Answer]]]]:
@@ -80,10 +80,13 @@ def sample(
     with replacing(out) as draft:
         writer.write_table(draft, cells, table, added)
         files.check_out(out, source)
+    fitting = shlex.join(
+        ["scorer", "fit", "--corrected", *(["--column", column] if column else [])]
+    )
     print_lines(
         [
             f"Wrote {len(picked)} {kind} rows to {out}.",
-            f"Correct {', '.join(map(answer_column, asked))}; then use scorer fit --corrected.",
+            f"Correct {', '.join(map(answer_column, asked))}; then use {fitting}",
         ]
     )
 

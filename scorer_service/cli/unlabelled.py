@@ -8,6 +8,8 @@ from typing import NamedTuple
 from rest_bridge.shapes import Json
 from scorer_service.api.answer_columns import added_columns
 from scorer_service.cli.files import checked_request
+from scorer_service.cli.labelled import own_label_column
+from scorer_service.cli.terminal import print_lines
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import state_digest
 from scorer_service.judging.questions import JsonText, Question
@@ -27,7 +29,9 @@ def read_unlabelled(
     """A seeded random sample of up to `most` rows, without blank or repeated texts."""
     table = open_table(path, options, [column] if column else [])
     text = table.column(column) if column else None
-    not_text = added_columns(table.titles) | {table.find(id_) for id_ in questions} - {text}
+    labels = {own_label_column(table, id_, len(questions) == 1) for id_ in questions}
+    not_text = (added_columns(table.titles) | labels) - {text}
+    print_lines(table.notes([] if text else [key for key in table.titles if key not in not_text]))
     rng, kept = random.Random(0), list[tuple[Row, object]]()
     states = (
         (row, state_of({k: cell for k, cell in row.cells.items() if k not in not_text}, text))

@@ -41,7 +41,7 @@ class Classifier(BaseModel):
 
 class _Index(BaseModel):
     format_version: int = FORMAT_VERSION
-    classifiers: dict[str, Classifier] = {}  # The one that went live last is last.
+    classifiers: dict[str, Classifier] = {}  # The oldest first.
     types: dict[Kind, str] = {}
 
 
@@ -147,7 +147,6 @@ class Folder:
         return replace(fit, version=number)
 
     def use(self, name: str, version: int) -> None:
-        self.classifiers[name] = self.classifiers.pop(name)
         self.classifiers[name].live = version
 
     def _keep(self, pattern: str, content: bytes) -> str:

@@ -11,12 +11,14 @@ class Fits:
     """It never changes, so a request that holds one sees no version come or go."""
 
     def __init__(self, live: Iterable[Fit] = (), others: Iterable[Fit] = ()) -> None:
-        """Of two live fits for one question, the later one answers it."""
+        """Of several for one question, one that is named after its id answers, else the first."""
         self._live = list(live)
         self.by_kind = {fit.kind: fit for fit in self._live if not fit.question}
         asked = [(fit.question, fit) for fit in self._live if fit.question]
         self.live = {fit.name: fit for _, fit in asked}
         self.versions = {str(fit): fit for fit in [*others, *self.live.values()]}
+        asked.sort(key=lambda pair: pair[1].name != pair[1].question_id)
+        asked.reverse()  # In a dict the last one wins.
         self._exact = {canonical(question): fit for question, fit in asked}
         self._loose = {loosely(question): fit for question, fit in asked}
         self._by_id: dict[str, list[tuple[Question, Fit]]] = {}
@@ -38,5 +40,10 @@ class Fits:
 
     def nearly_matching(self, question: Question, question_id: str) -> Fit | None:
         """One with this id and these options' names, for a question that matches none."""
-        found = self._by_id.get(question_id, [])
-        return next((fit for asked, fit in found if outline(asked) == outline(question)), None)
+        found = reversed(self._by_id.get(question_id, []))
+        return next((fit for asked, fit in found if _names(asked) == _names(question)), None)
+
+
+def _names(question: Question) -> object:
+    kind, names = outline(question)
+    return kind, sorted(map(str.casefold, names))

@@ -114,6 +114,18 @@ def test_from_no_labels_to_a_second_version_and_back(tmp_path, run):
 
         labelled = tmp_path / "labelled.csv"
         run("batch", inbox, *QUESTIONS, "--probabilities", "--out", labelled, **remote)
+        run("batch", inbox, "--classifier", "team", "--out", tmp_path / "named.csv", **remote)
+        [by_name, *_] = read(tmp_path / "named.csv")
+        assert (by_name["team_version"], by_name["team_answer"]) == (
+            "1",
+            read(labelled)[0]["team_answer"],
+        )
+        (other := tmp_path / "other.json").write_text(
+            QUESTIONS[1].read_text().replace("Which", "What")
+        )
+        few = write(tmp_path / "few.csv", read(EXAMPLE / "messages.csv")[:2])
+        for verb in (["eval"], ["batch", "--out", tmp_path / "near.csv"]):
+            assert "differ from those of team@1" in run(*verb, few, "--questions", other, **remote)
     shares = [float(cell) for name, cell in read(labelled)[0].items() if name.startswith("team_p_")]
     assert sum(shares) == pytest.approx(1, abs=1e-5)
 
@@ -148,3 +160,7 @@ def test_other_options_need_a_name_and_a_lean_needs_no_labels(tmp_path, run):
     assert "Pass --name team" in fit_lean(choice("a", "c"))
     assert "other@1 is live" in fit_lean(choice("a", "c"), "--name", "other")
     assert "team@2 is live" in fit_lean(choice("a", "c"), "--name", "team")
+    assert "other@2 is live. Ask it by name: team@2" in fit_lean(
+        choice("a", "c"), "--name", "other"
+    )
+    assert "team@3 is live" in fit_lean(choice("a", "c"))

@@ -100,7 +100,9 @@ def test_the_commands_list_versions_and_roll_back(tmp_path):
         assert "there is no" in invoke(tmp_path, "fits", "use", wrong, fits=tmp_path).stderr
     listed = json.loads(invoke(tmp_path, "fits", "list", "--json", fits=tmp_path).stdout)
     assert [(entry["version"], entry["live"]) for entry in listed] == [(1, True), (2, False)]
-    assert "a@b/c@2" in invoke(tmp_path, "fits", "list", fits=tmp_path).stdout
+    (tmp_path / Folder(tmp_path).classifiers["a@b/c"].versions[0]).unlink()
+    shown = invoke(tmp_path, "fits", "list", fits=tmp_path)
+    assert ("a@b/c@2" in shown.stdout, "version 1 is left out" in shown.stderr) == (True, True)
 
 
 def test_format_1_opens_as_version_1_with_its_prompt_and_answers(

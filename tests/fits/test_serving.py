@@ -55,7 +55,7 @@ def test_a_near_miss_is_named_counted_and_logged_without_its_text(serve, caplog)
     service = serve(leaning(name="é\r\n, @", question_id="team"))
     assert post(service, asking("Which zebra?"))[2:] == (None, "%C3%A9%0D%0A%2C%20%40@1")
     assert post(service, asking("Which zebra?"), "other")[2:] == (None, None)
-    assert post(service, asking(Z="Is z", a="Is a"))[2:] == (None, None)
+    assert post(service, asking(y="Is z", a="Is a"))[2:] == (None, None)
     assert service.metric("scorer_classifier_near_misses_total") == 1
     assert ("near miss" in caplog.text, "zebra" in caplog.text) == (True, False)
 
@@ -158,3 +158,8 @@ def test_the_fingerprint_follows_all_that_decides_an_answer(model, real):
     assert dataclasses.replace(model, id="renamed").fingerprint == model.fingerprint
     [listed] = real.stub.Models(pb.ModelsRequest(), metadata=AUTH).models
     assert listed.fingerprint == model.fingerprint
+
+
+def test_option_names_in_another_case_are_a_near_miss():
+    fits, asked = Fits([fit := leaning()]), leaning(names=("Z", "A")).question
+    assert (fits.matching(asked), fits.nearly_matching(asked, "team")) == (None, fit)

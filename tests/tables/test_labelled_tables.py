@@ -34,3 +34,19 @@ def test_a_state_with_half_a_character_is_not_scored(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(lines))
     [kept], [note] = read_labelled(tmp_path / "a.jsonl", None, None, ReadOptions())
     assert (kept.request.state.text, "line 1" in note) == ("whole", True)
+
+
+def test_a_corrected_file_is_refused_where_its_text_or_label_is_in_doubt(tmp_path):
+    def corrected(content, column=None, **how):
+        (path := tmp_path / "a.csv").write_text(content)
+        [row], _ = read_labelled(path, questions, column, ReadOptions(), corrected=True, **how)
+        return row.examples[0].state
+
+    (questions := tmp_path / "q.json").write_text(json.dumps(QUESTIONS))
+    with_id = "id,text,LATE_ANSWER,LATE_CONFIDENCE\n7,a,yes,1\n"
+    with pytest.raises(SetupError, match="--whole-row"):
+        corrected(with_id)
+    assert corrected(with_id, "text") == "a"
+    assert json.loads(corrected(with_id, whole_row=True)) == {"id": "7", "text": "a"}
+    with pytest.raises(SetupError, match="line 2: 'late' and 'late_answer' disagree"):
+        corrected("text,late,late_answer,late_confidence\na,no,yes,1\n")
