@@ -1,6 +1,7 @@
 """`scorer eval` and `scorer fit`, on scripted scores."""
 
 import asyncio
+import contextlib
 import json
 import math
 import re
@@ -8,6 +9,8 @@ import re
 import numpy as np
 import pytest
 
+from scorer_service.api.session import Session
+from scorer_service.cli import evaluate
 from scorer_service.cli import fit as fit_command
 from scorer_service.cli.labelled import read_labelled
 from scorer_service.errors import SetupError
@@ -15,6 +18,7 @@ from scorer_service.fits.folder import Folder
 from scorer_service.fits.lookup import Fits
 from scorer_service.judging.questions import Request
 from scorer_service.quality.fitting import Fitter
+from scorer_service.settings import load_settings
 from scorer_service.tables.table import ReadOptions
 from tests.bodies import NOUL, ROOT, choice
 from tests.processes import invoke, scorer
@@ -208,3 +212,19 @@ def test_eval_compares_two_wordings_and_lists_options_and_wrong_rows(tmp_path, s
     assert [row["line"] for row in report["questions"]["q"]["wrong_rows"]] == list(range(2, 18, 2))
     page = (tmp_path / "report.html").read_text()
     assert all(words in page for words in ("rows.csv", "Which?", "&lt;i&gt;cat 0", "is better"))
+
+
+def test_a_rival_model_gets_none_of_the_first_ones_settings(tmp_path, scripted, monkeypatch):
+    def connected(settings):
+        adapters.append(settings.adapter)
+        return contextlib.closing(
+            Session(load_settings(target=scripted.target, SCORER_API_KEY=KEY))
+        )
+
+    adapters = []
+    monkeypatch.setattr(evaluate, "connected", connected)
+    (tmp_path / "rows.csv").write_text("text,team\nHi,billing\n")
+    result = invoke(
+        tmp_path, "eval", tmp_path / "rows.csv", *QUESTIONS, "--against-model", "b", adapter="mine"
+    )
+    assert (result.exit_code, adapters) == (0, ["mine", None])
