@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from pydantic import BaseModel
-from scipy.stats import binomtest
 
 
 class Comparison(BaseModel):
@@ -14,6 +13,8 @@ class Comparison(BaseModel):
 
 
 def compare(first_right: Sequence[bool], second_right: Sequence[bool]) -> Comparison:
+    from scipy.stats import binomtest  # It takes a second, which a plain `eval` need not wait.
+
     pairs = list(zip(first_right, second_right, strict=True))
     first, second = pairs.count((True, False)), pairs.count((False, True))
     p_value = binomtest(first, first + second).pvalue if first + second else 1

@@ -4,11 +4,10 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 from pydantic import BaseModel
-from scipy.stats import binomtest
 
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Kind
@@ -175,8 +174,9 @@ def _wrong_rows(outcomes: Sequence[Outcome]) -> list[WrongRow]:
 
 def _interval(right: int, rows: int) -> tuple[float, float]:
     """Wilson's, at 95%."""
-    interval = binomtest(right, rows).proportion_ci(method="wilson")
-    return float(interval.low), float(interval.high)
+    z = NormalDist().inv_cdf(0.975)  # scipy.stats has this, but takes a second to import.
+    middle, half = right + z**2 / 2, z * math.sqrt(right * (rows - right) / rows + z**2 / 4)
+    return max((middle - half) / (rows + z**2), 0), min((middle + half) / (rows + z**2), 1)
 
 
 def _reliability(outcomes: Sequence[Outcome]) -> list[Bin]:

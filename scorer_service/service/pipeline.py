@@ -153,13 +153,15 @@ class Pipeline:
     @contextlib.contextmanager
     def _new_tokens(self, plan: Plan, key: Key) -> Iterator[int]:
         """What it adds to the engine's work, given the questions that other requests begin with."""
-        asked = Counter((key.id, question) for question in plan.question_tokens)
+        asked = [(key.id, question) for question in plan.question_tokens]
         new = sum(n for q, n in plan.question_tokens.items() if (key.id, q) not in self._asked)
-        self._asked += asked
+        self._asked.update(asked)
         try:
             yield plan.distinct_tokens + new
         finally:
-            self._asked -= asked
+            for entry in asked:  # Counter's -= would pass over all requests' entries.
+                if count := self._asked.pop(entry) - 1:
+                    self._asked[entry] = count
 
     async def _score_and_settle(
         self, submission: Submission[Response], plan: Plan, key: Key, call: Call

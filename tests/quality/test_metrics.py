@@ -1,11 +1,12 @@
 import math
 
 import pytest
+from scipy.stats import binomtest
 
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Kind, Option, Question
 from scorer_service.quality.examples import Example, report_groups
-from scorer_service.quality.metrics import Outcome, measure
+from scorer_service.quality.metrics import Outcome, _interval, measure
 from scorer_service.quality.report import Report, findings, to_html
 
 
@@ -78,3 +79,9 @@ def test_frequent_questions_are_reported_apart_and_one_offs_together():
     asked = [PET, SIZE] * 10 + [question(Kind.YES_NO, "Yes", "No", instructions=t) for t in "abc"]
     groups = report_groups([Example(line, "q", "", q, 0) for line, q in enumerate(asked)])
     assert list(map(len, groups.values())) == [10, 10, 3]
+
+
+@pytest.mark.parametrize(("right", "rows"), [(0, 1), (0, 20), (7, 20), (20, 20), (913, 1000)])
+def test_the_interval_is_scipys(right, rows):
+    expected = binomtest(right, rows).proportion_ci(method="wilson")
+    assert _interval(right, rows) == pytest.approx(tuple(expected), abs=1e-12)
