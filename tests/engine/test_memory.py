@@ -1,5 +1,6 @@
 """Peak tensor memory, counted by torch's profiler. Weights are left out, which is stricter."""
 
+import gc
 import itertools
 import random
 
@@ -18,6 +19,7 @@ def peak_bytes(family, state_tokens, questions):
         for _ in range(questions)
     ]
     runner = tree_runner(tiny_model(family))
+    gc.collect()  # An earlier run's tree, if freed during the recording, would lower this peak.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         run_job(runner, prompts)
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
