@@ -21,7 +21,7 @@ ROW_FAULTS: dict[str, bool] = {
 
 
 def columns_for(questions: Iterable[pb.Question], probabilities: bool = False) -> dict[str, type]:
-    """Each column's name and type."""
+    """Each column's name and type. Only a classifier's answers tell what its options are."""
     columns: dict[str, type] = {}
     for question in questions:
         is_named = question.HasField("classifier")
@@ -30,18 +30,21 @@ def columns_for(questions: Iterable[pb.Question], probabilities: bool = False) -
                 columns[f"{question.id}_{part}"] = kind
         levels = map(str, range(len(question.score.levels)))
         options = [*(option.name for option in question.choice.options), *levels] or ["yes", "no"]
-        columns |= {probability_column(question.id, o): float for o in options if probabilities}
+        if probabilities and not is_named:
+            columns |= {probability_column(question.id, option): float for option in options}
     return columns
 
 
-def cells_for(response: pb.EvaluateResponse, columns: Iterable[str]) -> dict[str, object]:
+def cells_for(response: pb.EvaluateResponse, probabilities: bool = False) -> dict[str, object]:
+    """May hold more than the questions have columns for."""
     cells: dict[str, object] = {}
     for answer in response.answers:
         shares, parts = _shares_and_parts(answer)
         parts |= {name: getattr(answer.verdict, name) for name in VERDICT_PARTS}
-        cells |= {probability_column(answer.id, name): round(p, 6) for name, p in shares.items()}
         cells |= {f"{answer.id}_{part}": value for part, value in parts.items()}
-    return {name: cells.get(name) for name in columns}
+        if probabilities:
+            cells |= {probability_column(answer.id, o): round(p, 6) for o, p in shares.items()}
+    return cells
 
 
 def _shares_and_parts(answer: pb.Answer) -> tuple[dict[str, float], dict[str, object]]:
@@ -63,7 +66,8 @@ def _shares_and_parts(answer: pb.Answer) -> tuple[dict[str, float], dict[str, ob
 def near_misses(response: pb.EvaluateResponse) -> set[str]:
     """A note for each question that nearly had a classifier."""
     return {
-        f"{answer.id!r} got unfitted answers, as its words differ from those of {answer.near_miss}."
+        f"{answer.id!r} got unfitted answers, "
+        f"as its words differ from those of {answer.near_miss!r}."
         for answer in response.answers
         if answer.near_miss
     }

@@ -1,11 +1,13 @@
 """From a caller's states and questions to requests, and from responses to typed answers."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rest_bridge import classify, system_one
 from rest_bridge.shapes import Format, located, to_content
+from scorer_service.api.answer_columns import near_misses
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -52,9 +54,15 @@ class Asking:
     def answers(self, outcome: pb.EvaluateResponse | ScorerError) -> Answers:
         if isinstance(outcome, ScorerError):
             raise self.located(outcome)
+        warn(near_misses(outcome))
         response: Any = self._format.from_rpc({}, outcome)
         answers: Answers = response.answers
         return answers
+
+
+def warn(notes: Iterable[str]) -> None:
+    for note in sorted(notes):
+        warnings.warn(note, stacklevel=1)  # From one place, so Python shows each note once.
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ from typing import Any
 import narwhals as nw
 from tqdm import tqdm
 
-from scorer_service.api.answer_columns import ERROR, ROW_FAULTS, cells_for, columns_for
-from scorer_service.api.asking import Asking
+from scorer_service.api.answer_columns import ERROR, ROW_FAULTS, cells_for, columns_for, near_misses
+from scorer_service.api.asking import Asking, warn
 from scorer_service.client.patience import Outcome
 from scorer_service.errors import Reason, ScorerError, SetupError
 from scorer_service.tables.table import plain_cell, state_of
@@ -38,6 +38,7 @@ class Labelling:
         self._asking, self._read = asking, rows.columns if column is None else [column]
         self._found: dict[str, list[object]] = {name: [] for name in self._added}
         self._has_answer = False
+        self._near_misses = set[str]()
         self._fatal: ScorerError | None = None
         self._bar = tqdm(total=len(rows), disable=not progress)
 
@@ -63,7 +64,8 @@ class Labelling:
         if isinstance(outcome, ScorerError):
             cells: dict[str, object] = {ERROR: str(outcome)}
         else:
-            cells, self._has_answer = cells_for(outcome, self._added), True
+            cells, self._has_answer = cells_for(outcome), True
+            self._near_misses |= near_misses(outcome)
         for name, values in self._found.items():
             values.append(cells.get(name))
         self._bar.update()
@@ -77,6 +79,7 @@ class Labelling:
         if self._fatal:
             self._fatal.labelled = labelled
             raise self._fatal
+        warn(self._near_misses)
         return labelled
 
     def _costs_one_row(self, error: ScorerError) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +18,7 @@ from scorer_service.api.answer_columns import (
     cells_for,
     columns_for,
     near_misses,
+    probability_column,
 )
 from scorer_service.api.asking import Asking
 from scorer_service.api.session import Session
@@ -88,8 +89,6 @@ def batch(
     )
     if bool(questions) == bool(classifier):
         raise SetupError("pass either --questions FILE or --classifier NAME")
-    if classifier and probabilities:
-        raise SetupError("--probabilities needs --questions FILE, which names the options")
     asked = files.load_questions(questions) if questions else classifier or []
     table = open_table(rows, options, [column] if column else [])
     job = _Job(
@@ -99,8 +98,8 @@ def batch(
         out,
         probabilities,
     )
-    added = job.added | ({} if review_below is None else {REVIEW: bool}) | {ERROR: str}
-    files.check_added(table, added, out)
+    last = ({} if review_below is None else {REVIEW: bool}) | {ERROR: str}
+    files.check_added(table, job.added | job.option_columns(table.titles) | last, out)
     total, digest = job.survey()
     print_lines(table.notes([] if column else table.titles))
 
@@ -117,6 +116,8 @@ def batch(
                 job.score(session, saved, total)
         if job.survey() != (total, digest):
             raise SetupError(f"{rows} changed during the run")
+        job.added |= job.option_columns(saved.names())
+        writer.check_width(out, len(table.titles) + len(added := job.added | last))
         with replacing(out) as draft:
             writer.write_table(draft, job.results(saved, review_below, counts), table, added)
             files.check_out(out, rows)
@@ -192,8 +193,15 @@ class _Job:
         self._column = column
         self._questions = questions
         self._out = out
+        self._probabilities = probabilities
         self.added = columns_for(questions, probabilities)
         self.notes = set[str]()
+
+    def option_columns(self, names: Iterable[str]) -> dict[str, type]:
+        """Among these, the ones that could hold the probability of a classifier's option."""
+        named = (q.id for q in self._questions if self._probabilities and q.HasField("classifier"))
+        starts = tuple(probability_column(id_, "").casefold() for id_ in named)
+        return {name: float for name in names if name.casefold().startswith(starts)}
 
     def survey(self) -> tuple[int, str]:
         """Read the whole file before any scoring. Return its number of rows, and their digest."""
@@ -225,7 +233,7 @@ class _Job:
                 itertools.takewhile(lambda _: not fatal, work())
             ):
                 if not isinstance(result, ScorerError):
-                    saved.add(line, cells_for(result, self.added), final=True)
+                    saved.add(line, cells_for(result, self._probabilities), final=True)
                     self.notes |= near_misses(result)
                 elif result.reason in ROW_FAULTS:
                     saved.add(line, {ERROR: str(result)}, ROW_FAULTS[result.reason])

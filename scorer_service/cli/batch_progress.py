@@ -55,6 +55,11 @@ class SavedProgress:
         row = self._run(f"{query} ORDER BY line", f"$.{name}").fetchone()
         return (row[0], row[1]) if row else None
 
+    def names(self) -> list[str]:
+        """Of all rows' cells."""
+        query = "SELECT DISTINCT key FROM results, json_each(cells)"
+        return [name for [name] in self._run(query)]
+
     def count(self, worth_retrying: bool = False) -> int:
         only = "WHERE NOT final" if worth_retrying else ""
         return int(self._run(f"SELECT count(*) FROM results {only}").fetchone()[0])

@@ -6,6 +6,7 @@ import typer
 
 from rest_bridge import classify, decisions, openai_decisions, system_one
 from rest_bridge.shapes import Format, located, parse_json
+from scorer_service.api.answer_columns import near_misses
 from scorer_service.cli.common import ModelOption, connected
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.settings import load_settings
@@ -31,4 +32,6 @@ def score(
     request = format_.to_rpc(body)
     with connected(load_settings(model=model)) as session, located(format_, request):
         response = session.evaluate(request).result()
+    for note in sorted(near_misses(response)):
+        typer.echo(note, err=True)
     typer.echo(format_.from_rpc(body, response).model_dump_json(indent=2).encode())

@@ -125,7 +125,9 @@ def test_from_no_labels_to_a_second_version_and_back(tmp_path, run):
         )
         few = write(tmp_path / "few.csv", read(EXAMPLE / "messages.csv")[:2])
         for verb in (["eval"], ["batch", "--out", tmp_path / "near.csv"]):
-            assert "differ from those of team@1" in run(*verb, few, "--questions", other, **remote)
+            assert "differ from those of 'team@1'" in run(
+                *verb, few, "--questions", other, **remote
+            )
     shares = [float(cell) for name, cell in read(labelled)[0].items() if name.startswith("team_p_")]
     assert sum(shares) == pytest.approx(1, abs=1e-5)
 

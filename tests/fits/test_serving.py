@@ -2,11 +2,15 @@
 
 import contextlib
 import dataclasses
+import json
 import math
+import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from scorer_service import Scorer
 from scorer_service.fits.fit import Correction, Figures, Method
 from scorer_service.fits.lookup import Fits
 from scorer_service.judging.questions import Kind, Request
@@ -14,7 +18,8 @@ from scorer_service.service.evaluator import Temperatures
 from scorer_service.v1 import scorer_pb2 as pb
 from tests.bodies import decisions, rpc, rpc_choice, system_one
 from tests.fits.samples import for_type, leaning
-from tests.servers import AUTH, altered, failure, reason_and_field, running
+from tests.processes import invoke
+from tests.servers import AUTH, KEY, altered, failure, reason_and_field, running
 
 
 @pytest.fixture
@@ -58,6 +63,55 @@ def test_a_near_miss_is_named_counted_and_logged_without_its_text(serve, caplog)
     assert post(service, asking(y="Is z", a="Is a"))[2:] == (None, None)
     assert service.metric("scorer_classifier_near_misses_total") == 1
     assert ("near miss" in caplog.text, "zebra" in caplog.text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda scorer, questions: [scorer.ask(text, questions) for text in "xy"],
+        lambda scorer, questions: list(scorer.ask_many(["x", "y"], questions)),
+        lambda scorer, questions: scorer.label(pd.DataFrame({"text": ["x", "y"]}), questions),
+    ],
+)
+def test_python_warns_of_a_near_miss_once(serve, call):
+    service = serve(leaning(question_id="team"))
+    with (
+        Scorer(target=service.target, api_key=KEY) as scorer,
+        warnings.catch_warnings(record=True, action="default") as caught,
+    ):
+        call(scorer, {"team": asking()})
+        assert not [warning for warning in caught if "team@1" in str(warning.message)]
+        call(scorer, {"team": asking("Which zebra?")})
+    assert sum("differ from those of 'team@1'" in str(warning.message) for warning in caught) == 1
+
+
+def test_score_notes_a_near_miss_beside_its_json(serve, tmp_path):
+    body = system_one(questions={"team": asking("Which zebra?")})
+    (tmp_path / "request.json").write_text(json.dumps(body))
+    remote = {"target": serve(leaning(question_id="team")).target, "api_key": KEY}
+    result = invoke(tmp_path, "score", tmp_path / "request.json", **remote)
+    assert "differ from those of 'team@1'" in result.stderr
+    assert json.loads(result.stdout)["answers"].keys() == {"team"}
+
+
+def test_batch_gives_the_probabilities_of_the_version_that_is_named(serve, tmp_path):
+    service = serve(leaning(names=("y", "b"), version=2), others=[leaning(3, version=1)])
+
+    def batch(content, out):
+        (tmp_path / "in.csv").write_text(content)
+        options = "--classifier", "team@1", "--probabilities", "--column", "text"
+        files = tmp_path / "in.csv", "--out", tmp_path / out
+        return invoke(tmp_path, "batch", *files, *options, target=service.target, api_key=KEY)
+
+    batch("id,text\n1,\n2,Hi\n", "out.jsonl")
+    blank, row = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert list(row.items())[-3:] == [
+        ("team@1_p_z", 0.75),
+        ("team@1_p_a", 0.25),
+        ("scorer_error", None),
+    ]
+    assert list(blank) == list(row)
+    assert "rename it" in batch("Team@1_P_z,text\n1,Hi\n", "taken.csv").stderr
 
 
 def test_classifiers_by_name_and_version(serve):
