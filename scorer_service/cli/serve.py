@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import shlex
@@ -80,6 +81,9 @@ async def _serve(
                 f"Try it in a browser at {page}/ or with:",
                 _curl_line(settings, port, model.id, key),
             ]
+        # Else each full collection holds up all calls while it searches the libraries' objects.
+        gc.collect()
+        gc.freeze()
         print("\n".join(lines), flush=True)
         await stop.wait()
         await scorer.drain()  # With the listeners still open, so that health checks see it.
