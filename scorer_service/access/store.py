@@ -38,6 +38,9 @@ class Store:
         self._engine = sa.create_engine(
             url, connect_args=CONNECT_ARGS[backend], pool_pre_ping=True, hide_parameters=True
         )
+        # Many rows go as one statement. In the middle of psycopg's pipeline a transaction is not
+        # idle, so a replica that froze there would keep its locks.
+        self._engine.dialect.use_insertmanyvalues_wo_returning = backend == "postgresql"
         self._threads = defaultdict[int | None, Executor](lambda: ThreadPoolExecutor(1, "store"))
 
     @property

@@ -1,7 +1,10 @@
+import asyncio
 import contextlib
+import threading
 import time
 
 import grpc
+import psycopg
 import pytest
 
 from scorer_service.access.ledger import Account, Charge
@@ -93,6 +96,41 @@ def test_a_running_request_keeps_its_lease_when_another_replica_starts(
     assert reason_and_field(failure(second.evaluate, rpc(), key))[0] == "INSUFFICIENT_CREDIT"
     first.engine.open.set()
     assert call.result().usage.input_tokens == cost
+
+
+@pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)
+def test_a_replica_that_freezes_while_it_writes_many_charges_frees_the_key(
+    operator, store, store_settings, monkeypatch
+):
+    operator.add("--credit", 10)
+    # PostgreSQL would never time out a freeze inside it, as it sends the rows in a pipeline.
+    monkeypatch.delattr(psycopg.Cursor, "executemany")
+    frozen, thawed = threading.Event(), threading.Event()
+
+    def reserve(connection):
+        account = Account(connection, 1, ["a", "b"])
+        for call_id in "ab":
+            account.reserve(Charge(call_id, call_id, 1, "r", 5), lease_s=60)
+        account.save()
+
+    def freeze(connection):
+        reserve(connection)
+        frozen.set()
+        thawed.wait(20)
+
+    async def both(other):
+        freezing = asyncio.create_task(store.run(freeze, 1))
+        try:
+            assert await asyncio.to_thread(frozen.wait, 10)
+            await other.run(reserve, 1)
+        finally:
+            thawed.set()
+        with pytest.raises(ScorerError):
+            await freezing
+
+    with contextlib.closing(Store(Settings(**store_settings))) as other:
+        asyncio.run(both(other))
+    assert operator.balance() == (10, 10)
 
 
 def test_a_lapsed_lease_frees_its_credit_and_cannot_overspend(operator, store):

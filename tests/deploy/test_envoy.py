@@ -236,7 +236,8 @@ def test_stopping_freezing_or_killing_a_replica_loses_no_request(
     def under_load(healthy):
         eventually(lambda: proxy.healthy_replicas() == healthy, 180)
         wanted = len(usages) + 16
-        eventually(lambda: len(usages) > wanted, 120)
+        eventually(lambda: len(usages) > wanted or any(caller.done() for caller in callers), 120)
+        assert [caller.exception() for caller in callers if caller.done()] == []
 
     with contextlib.ExitStack() as stack:
 
