@@ -1,17 +1,19 @@
-"""The one thread that owns the device, and the queue in front of it."""
+"""One model's queue: it merges waiting requests into chunks, and recovers from faults."""
 
 import asyncio
 import contextlib
 import logging
 import queue
-import threading
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor, InvalidStateError, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import InvalidStateError
 from typing import Protocol
 
 from scorer_service.engine.batching import share_chunk
 from scorer_service.engine.contract import Batch, Prompt, PromptResult, Trace
+from scorer_service.engine.device_thread import DeviceThread
+from scorer_service.engine.fair_share import Party
 from scorer_service.engine.job import Job
 from scorer_service.errors import Reason, ScorerError, log_fault
 
@@ -19,8 +21,8 @@ logger = logging.getLogger(__name__)
 
 # A job that runs out of memory in chunks this small has no room for its own keys and values.
 SMALLEST_CHUNK_TOKENS = 16
-# Bulk work yields to single requests, but gets its sure share once it has waited this long.
-BULK_PATIENCE_S = 10
+# Chunks that had to shrink double again after so long, as what filled the memory may have gone.
+REGROW_AFTER_S = 300
 
 
 class Runner(Protocol):
@@ -55,92 +57,96 @@ def run_alone(runner: Runner, job: Job, chunk_tokens: int) -> list[PromptResult]
 
 
 class Scheduler:
-    """An Engine that merges waiting requests into chunks for a Runner."""
+    """An Engine that runs a Runner on a device's thread."""
 
-    def __init__(self, runner: Runner, batch_tokens: int, thread: Executor | None = None) -> None:
-        """Models on one device share its thread, and take turns chunk by chunk."""
-        self.thread = thread or ThreadPoolExecutor(1, "device")
+    def __init__(
+        self, runner: Runner, batch_tokens: int, thread: DeviceThread | None = None
+    ) -> None:
+        """Models on one device share its thread, so closing one stops them all."""
         self._runner = runner
         self.layers = runner.layers
-        self._batch_tokens = batch_tokens
+        self._batch_tokens = self._chunk_tokens = batch_tokens
+        self._resized_at = 0.0
         self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        # Oldest first, each with the most tokens that it may run at once.
-        self._active: dict[Job, int] = {}
-        self._turn_waiting = threading.Lock()
-        self._closed = False
+        self._remaining: dict[Job, int] = {}  # Oldest first, with the tokens that each needs.
+        self.thread = thread or DeviceThread()
+        self.thread.add(self)
 
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
     ) -> list[PromptResult]:
         job, arrived = Job(prompts, namespace, trace), time.monotonic()
-        if self._closed:
+        if self.thread.closed:
             raise ScorerError(Reason.UNAVAILABLE, "the engine has stopped")
         self._arrivals.put(job)
-        self._ask_for_turn()
+        self.thread.wake()
         try:
             return await asyncio.wrap_future(job.future)
         finally:
             job.trace.queue_s = time.monotonic() - arrived - job.trace.compute_s
 
     async def aclose(self) -> None:
-        self._closed = True
-        await asyncio.to_thread(self.thread.shutdown)
+        await asyncio.to_thread(self.thread.close)
         while not self._arrivals.empty():
             self._arrivals.get().future.cancel()
-        for job in self._active:
+        for job in self._remaining:
             job.future.cancel()
 
-    def _ask_for_turn(self) -> None:
-        if self._turn_waiting.acquire(blocking=False):
-            self.thread.submit(self._take_turn)
-
-    def _take_turn(self) -> None:
-        self._turn_waiting.release()
-        try:
+    def waiting(self) -> set[Party]:
+        with self._failing_all_on_a_fault():
             while not self._arrivals.empty():
-                self._active[job := self._arrivals.get()] = self._batch_tokens
+                self._remaining[job := self._arrivals.get()] = 0
                 self._runner.admit(job)
-            self._step()
+            self._retire_finished()
+        if not self._arrivals.empty():
+            self.thread.wake()
+        return set(map(_party, self._remaining))
+
+    def run_chunk(self, parties: Collection[Party]) -> Counter[Party]:
+        if time.monotonic() - self._resized_at > REGROW_AFTER_S:
+            self._resize(2 * self._chunk_tokens)
+        remaining = {job: n for job, n in self._remaining.items() if _party(job) in parties}
+        neglected = min(remaining, key=lambda job: job.waiting_since)
+        shares, given = share_chunk(remaining, self._chunk_tokens, neglected), Counter[Party]()
+        with self._failing_all_on_a_fault():
+            self._run(shares)
+            self._retire_finished()
+        for job, share in shares.items():
+            job.waiting_since = time.monotonic()
+            given[_party(job)] += share
+        return given
+
+    @contextlib.contextmanager
+    def _failing_all_on_a_fault(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # Else every caller would hang.
-            log_fault(logger, error, *(job.trace.request_id for job in self._active))
-            for job in list(self._active):
+            log_fault(logger, error, *(job.trace.request_id for job in self._remaining))
+            for job in list(self._remaining):
                 with contextlib.suppress(Exception):
                     self._retire(job, ScorerError(Reason.INTERNAL, "the scheduler failed"))
-        if self._active or not self._arrivals.empty():
-            self._ask_for_turn()
 
-    def _step(self) -> None:
-        if remaining := self._retire_finished():
-            neglected = min(remaining, key=lambda job: job.waiting_since)
-            if time.monotonic() - neglected.waiting_since < BULK_PATIENCE_S:
-                remaining = {j: n for j, n in remaining.items() if not j.trace.bulk} or remaining
-                neglected = min(remaining, key=lambda job: job.waiting_since)
-            shares = share_chunk(remaining, self._batch_tokens, neglected)
-            self._run({job: min(share, self._active[job]) for job, share in shares.items()})
-            for job in shares:
-                job.waiting_since = time.monotonic()
-            self._retire_finished()
-
-    def _retire_finished(self) -> dict[Job, int]:
-        """Let go of finished and cancelled jobs, and return the tokens that the others need."""
-        remaining = {}
-        for job in list(self._active):
+    def _retire_finished(self) -> None:
+        for job in list(self._remaining):
             if job.future.cancelled():
                 self._retire(job)
             elif tokens := self._runner.remaining_tokens(job):
-                remaining[job] = tokens
+                self._remaining[job] = tokens
             else:
                 self._retire(job, job.results())
-        return remaining
 
     def _retire(self, job: Job, outcome: list[PromptResult] | ScorerError | None = None) -> None:
-        del self._active[job]
+        del self._remaining[job]
         with contextlib.suppress(InvalidStateError):  # The caller may cancel at any moment.
             if isinstance(outcome, ScorerError):
                 job.future.set_exception(outcome)
             elif outcome is not None:
                 job.future.set_result(outcome)
         self._runner.release(job)
+
+    def _resize(self, chunk_tokens: int) -> None:
+        self._chunk_tokens = min(chunk_tokens, self._batch_tokens)
+        self._resized_at = time.monotonic()
 
     def _run(self, shares: dict[Job, int]) -> None:
         # Recovery happens outside the handlers, whose tracebacks keep tensors alive.
@@ -154,20 +160,22 @@ class Scheduler:
             out_of_memory = False
 
         if out_of_memory:
-            logger.warning("out of memory in a chunk of %d tokens", sum(shares.values()))
+            logger.warning("out of memory in a chunk of %d tokens", tokens := sum(shares.values()))
             self._runner.drop_cache()
+            if self._chunk_tokens > SMALLEST_CHUNK_TOKENS:
+                self._resize(max(tokens // 2, SMALLEST_CHUNK_TOKENS))
+                return
         if len(shares) > 1:  # Alone, only the job at fault fails again.
             for job, share in shares.items():
                 self._run({job: share})
             return
-        [(job, share)] = shares.items()
-        if not out_of_memory:
-            self._retire(job, ScorerError(Reason.ENGINE_FAILURE, "the model failed on this input"))
-        elif self._active[job] > SMALLEST_CHUNK_TOKENS:
-            self._active[job] = max(share // 2, SMALLEST_CHUNK_TOKENS)
-        else:
+        [job] = shares
+        if out_of_memory:
+            self._resize(self._batch_tokens)  # The job was too large, and not the chunks.
             message = "the device ran out of memory; retry later or send a shorter state"
             self._retire(job, ScorerError(Reason.OUT_OF_MEMORY, message, retry_after_s=5))
+        else:
+            self._retire(job, ScorerError(Reason.ENGINE_FAILURE, "the model failed on this input"))
 
     def _run_traced(self, shares: dict[Job, int]) -> None:
         traces = [job.trace for job in shares]
@@ -177,3 +185,7 @@ class Scheduler:
             trace.compute_s += time.monotonic() - started
         if tokens := sum(trace.computed_tokens for trace in traces) - before:
             traces[0].batches_led.append(Batch(tokens, len(traces)))
+
+
+def _party(job: Job) -> Party:
+    return job.namespace if job.trace.bulk else None

@@ -10,12 +10,15 @@ T = TypeVar("T")
 
 _lock = threading.Lock()
 _running = 0
+_was_enabled = False  # The program that hosts us may have turned it off itself.
 
 
 def without_collecting(job: Callable[[], T]) -> T:
     """The job should return nothing of what it parsed, or that is searched after all."""
-    global _running
+    global _running, _was_enabled
     with _lock:
+        if not _running:
+            _was_enabled = gc.isenabled()
         _running += 1
         gc.disable()
     try:
@@ -26,5 +29,5 @@ def without_collecting(job: Callable[[], T]) -> T:
     finally:
         with _lock:
             _running -= 1
-            if not _running:
+            if not _running and _was_enabled:
                 gc.enable()

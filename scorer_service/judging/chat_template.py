@@ -6,15 +6,20 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import TemplateError
-
 from scorer_service.errors import SetupError
+from scorer_service.judging.sandbox import SANDBOX
+from scorer_service.judging.sandbox_worker import RenderError
 
 MESSAGE, EARLIER_MESSAGE, EARLIER_ANSWER = "\x00message\x00", "\x00asked\x00", "\x00answered\x00"
+DATE_CODES = "aAbBcdDeFHIjmMpSTuwxXyYzZ"
 # For templates that write today's date. The real one would change the answers overnight.
 PINNED_DATE = datetime.datetime(2026, 1, 1)
-DATE_CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcdDeFHIjmMpSTuwxXyYzZ"]
-PINNED_FIELDS = {code: PINNED_DATE.strftime(code) for code in DATE_CODES}
+PINNED_FIELDS = {f"%{code}": PINNED_DATE.strftime(f"%{code}") for code in DATE_CODES}
+# Without padding. Windows' strftime lacks this flag.
+PINNED_FIELDS |= {
+    f"%-{code[1]}": str(int(text)) if text.strip().isdigit() else text
+    for code, text in PINNED_FIELDS.items()
+}
 # Hides transformers' function of this name. A template can be given data, but no function.
 STRFTIME_MACRO = (
     "{% macro strftime_now(pattern) %}{% set date = namespace(text=pattern) %}"
@@ -37,14 +42,18 @@ def require_template(tokenizer: Any) -> None:
 
 
 def render_chat(tokenizer: Any, messages: list[dict[str, str]], **switches: bool) -> str:
-    rendered: str = tokenizer.apply_chat_template(
-        messages,
-        tokenize=False,
-        add_generation_prompt=True,
-        chat_template=STRFTIME_MACRO + tokenizer.get_chat_template(),
-        pinned_date=PINNED_FIELDS,
-        **switches,
-    )
+    """What `apply_chat_template` gives, within the sandbox's bounds. Raises RenderError."""
+    try:
+        [rendered] = SANDBOX.render(
+            "chat",
+            conversations=[messages],
+            add_generation_prompt=True,
+            chat_template=STRFTIME_MACRO + tokenizer.get_chat_template(),
+            pinned_date=PINNED_FIELDS,
+            **tokenizer.special_tokens_map | switches,
+        )
+    except RenderError as error:
+        raise RenderError(f"the model's chat template failed: {error}") from None
     return rendered
 
 
@@ -55,8 +64,8 @@ def around_message(tokenizer: Any, earlier: Turns) -> tuple[str, str]:
     messages = [{"role": next(roles), "content": content} for content in contents]
     try:
         rendered = render_chat(tokenizer, messages, **NO_THINKING)
-    except TemplateError as error:
-        raise SetupError(f"the model's chat template failed: {error}") from error
+    except RenderError as error:
+        raise SetupError(str(error)[:400]) from None
     if rendered.count(MESSAGE) != 1:
         raise SetupError("the model's chat template does not show the user's message exactly once")
     before, after = rendered.split(MESSAGE)

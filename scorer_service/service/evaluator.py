@@ -1,22 +1,23 @@
 """Answers a request in two steps: plan it, which fixes its cost, then score it."""
 
 import asyncio
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from scorer_service.engine.contract import Engine, Prompt, PromptResult, Trace
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.fits.fit import Fit, row_hash, state_digest
 from scorer_service.fits.lookup import Fits
+from scorer_service.intake.turns import Steps
 from scorer_service.judging.answers import Answer, softmax
 from scorer_service.judging.budget import Budget, TokenLimits
 from scorer_service.judging.ordering import places_in
 from scorer_service.judging.questions import Kind, Question, Request
 from scorer_service.judging.readouts.base import Results, State
 from scorer_service.judging.readouts.catalogue import Readouts
-from scorer_service.judging.readouts.template.readout import Template
+from scorer_service.judging.sandbox import SANDBOX
 from scorer_service.judging.wording import question_part
 from scorer_service.service.plan import Plan, QuestionPlan, plan_of
 
@@ -45,7 +46,15 @@ class Evaluator:
         return "balanced" if self.readout == "auto" and self.fits.by_kind else self.readout
 
     def plan(self, request: Request) -> Plan:
-        """Tokenises, so call it off the event loop."""
+        steps = self.plan_in_steps(request)
+        try:
+            while True:
+                next(steps)
+        except StopIteration as end:
+            return cast(Plan, end.value)
+
+    def plan_in_steps(self, request: Request) -> Steps[Plan]:
+        """A step for each question. It tokenises, so run it off the event loop."""
         budget, state, fits = Budget(self.limits, request), State(request.state), self.fits
         own, tokenizer = self.readouts.own, self.readouts.tokenizer
         if request.readout and request.readout not in self.readouts:
@@ -73,9 +82,10 @@ class Evaluator:
                 budget.check_length(
                     index, prompt, lambda: len(tokenizer.parts([f": {state.text}"])[0])
                 )
-            if item.reading.views:
-                budget.add(item.reading.views[0].prompt)
+            for prompt in item.counted_prompts:
+                budget.add(prompt)
             questions.append(item)
+            yield
         budget.check_total()
         return plan_of(questions, request.temperature)
 
@@ -104,13 +114,17 @@ class Evaluator:
         if not plan.prompts:
             return Results(await run_on(encoder.engine, plan.encoded))
         # Both at once, so that a request does not wait twice for a neighbour's chunk.
-        both = run_on(encoder.engine, plan.encoded), run_on(self.engine, plan.prompts)
-        return Results(itertools.chain(*await asyncio.gather(*both)))
+        try:
+            async with asyncio.TaskGroup() as group:  # If one fails, the other stops.
+                encoded = group.create_task(run_on(encoder.engine, plan.encoded))
+                scored = group.create_task(run_on(self.engine, plan.prompts))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return Results(encoded.result() + scored.result())
 
     async def aclose(self) -> None:
         await self.engine.aclose()
-        if isinstance(self.readouts.own, Template):
-            self.readouts.own.close()
+        await asyncio.to_thread(SANDBOX.close)
         if self.readouts.encoder:
             await self.readouts.encoder.engine.aclose()
 
@@ -151,7 +165,7 @@ class Evaluator:
         # A fit holds only for the words and the order that it was made with.
         shown = fit.question or self.readouts[fit.inputs[0]].arrange(question)
         seen = row_hash(state.once(state_digest), shown) in fit.row_hashes
-        scope = self.readouts["encoder"].read(shown, state) if fit.scope else None
+        scope = fit.read_scope(self.readouts, shown, state)
         reading = fit.read(self.readouts, shown, state)
         return QuestionPlan(question, reading, places_in(shown, question), fit, seen, scope)
 

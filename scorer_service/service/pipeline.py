@@ -15,8 +15,8 @@ from scorer_service.access.ledger import Charge
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.intake.allowance import Allowance
 from scorer_service.intake.limits import SMALL_REQUEST_BYTES
-from scorer_service.intake.line import Line
-from scorer_service.intake.turns import Turns
+from scorer_service.intake.line import LinesByKey
+from scorer_service.intake.turns import Steps, Turns
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Request
 from scorer_service.service.call import Call
@@ -60,7 +60,7 @@ class Pipeline:
         self.queued_bytes = Allowance(settings.queue_bytes, "bytes")
         queue_tokens = settings.queue_tokens or model.queue_tokens
         self.queued_tokens = Allowance(queue_tokens, "tokens")
-        self.bulk_tokens = Line(queue_tokens // 2)  # Apart, so that it never fills the queue.
+        self.bulk_tokens = LinesByKey(queue_tokens // 2)  # Apart, so it never fills the queue.
         self._small, self._large = Turns(), Turns()
         self._answered_at = self._bulk_answered_at = time.monotonic()
         self._asked = Counter[tuple[int, int]]()  # The questions that admitted requests begin with.
@@ -93,14 +93,11 @@ class Pipeline:
         async with self._gate.counting(key, waits=True):
             plan = await self._plan(submission, key, call)
             with self._new_tokens(plan, key) as tokens:
-                await self.bulk_tokens.take(tokens)
-                try:
+                async with self.bulk_tokens.holding(key.id, tokens):
                     admitted()
                     with self.readiness.working():
                         async with self._bulk_deadline():
                             return await self._score_and_settle(submission, plan, key, call)
-                finally:
-                    self.bulk_tokens.give_back(tokens)
 
     @contextlib.asynccontextmanager
     async def _bulk_deadline(self) -> AsyncIterator[None]:
@@ -144,9 +141,12 @@ class Pipeline:
             raise ScorerError(Reason.PERMISSION_DENIED, problem, "model")
 
     async def _plan(self, submission: Submission[Response], key: Key, call: Call) -> Plan:
+        def steps() -> Steps[Plan]:
+            return (yield from self.model.evaluator.plan_in_steps(submission.read()))
+
         turns = self._large if submission.size_bytes > SMALL_REQUEST_BYTES else self._small
         with tracing.span("plan"):
-            plan = await turns.run(key.id, lambda: self.model.evaluator.plan(submission.read()))
+            plan = await turns.run_in_steps(key.id, steps())
         call.input_tokens = plan.input_tokens
         return plan
 

@@ -1,5 +1,6 @@
 """A request as prompts, with what it will cost."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from scorer_service.engine.contract import Prompt, label_branches
@@ -22,6 +23,12 @@ class QuestionPlan(NamedTuple):
         """The fit, unless that is for a whole type."""
         return self.fit if self.fit and self.fit.question else None
 
+    @property
+    def counted_prompts(self) -> Sequence[Prompt]:
+        """What usage and the limits on tokens count."""
+        views = self.reading.views
+        return [views[0].prompt] if views else self.reading.encoded
+
 
 class Plan(NamedTuple):
     questions: list[QuestionPlan]
@@ -39,12 +46,7 @@ def plan_of(questions: list[QuestionPlan], temperature: float) -> Plan:
     prompts = list({id(v.prompt): v.prompt for r in readings for v in r.views}.values())
     scopes = [item.scope for item in questions if item.scope]
     encoded = list({id(prompt): prompt for r in readings + scopes for prompt in r.encoded}.values())
-    usage = sum(
-        r.views[0].prompt.length + _label_tokens(r.views[0].prompt)
-        if r.views
-        else sum(prompt.length for prompt in r.encoded)
-        for r in readings
-    )
+    usage = sum(p.length + _label_tokens(p) for item in questions for p in item.counted_prompts)
     states, asked = {}, {}
     for reading in readings:
         for prompt, _ in reading.views:

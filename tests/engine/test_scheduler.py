@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+import time
 
 import pytest
 import torch
@@ -271,3 +272,32 @@ def test_a_pinned_opening_serves_every_namespace_and_outlasts_the_cache(runner):
         runner.drop_cache()
         run_job(runner, [Prompt((*opening, 5, 6), (7,), ((1,),), public=30)], namespace=namespace)
     assert runner.model.sizes == [30, 3, 3]
+
+
+def test_chunks_stay_as_small_as_what_fitted(runner):
+    runner.model.before = full_above(20, torch.OutOfMemoryError())
+
+    async def scenario(engine):
+        for _ in range(3):
+            await asyncio.gather(*(engine.score(prompt(i, 10), str(i)) for i in range(1, 40)))
+
+    with_scheduler(runner, scenario)
+    assert 1 <= sum(size > 20 for size in runner.model.sizes) <= 2
+
+
+def test_a_keys_long_bulk_job_does_not_wait_out_anothers_short_ones(runner):
+    async def scenario(engine):
+        def bulk(key, first, length):
+            return engine.score(prompt(first, length), key, Trace(bulk=True))
+
+        first = await runner.model.hold(bulk("ann", 1, 10))
+        short = [asyncio.ensure_future(bulk("ann", 1 + i % 50, 20 + i // 50)) for i in range(400)]
+        long = asyncio.ensure_future(bulk("bob", 60, 250))
+        runner.model.before = lambda chunk: time.sleep(0.03)
+        await runner.model.resume()
+        await long
+        for task in (first, *short):
+            task.cancel()
+        return len(runner.model.chunks)
+
+    assert with_scheduler(runner, scenario) <= 12  # It takes four alone.

@@ -3,6 +3,8 @@
 import pytest
 
 from scorer_service.errors import ScorerError
+from scorer_service.fits.fit import Correction, Fit, Method
+from scorer_service.fits.lookup import Fits
 from scorer_service.judging.budget import TokenLimits
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.questions import Kind, Option, Question, Request
@@ -52,3 +54,13 @@ def test_too_many_options_are_refused_without_tokenising_them(model, monkeypatch
     with pytest.raises(ScorerError, match="the limit is 1048576"):
         model.evaluator.plan(Request("", (wide,) * 1024))
     assert len(texts) <= 1
+
+
+def test_the_encoders_tokens_count_where_they_are_all_that_is_read(blending):
+    question, correction = yes_no("Late?"), Correction(Method.HEAD, 1)
+    fit = Fit("late", question.kind, question, ("encoder",), correction, blending.basis)
+    evaluator = altered(blending, fits=Fits([fit])).evaluator
+    usage = evaluator.plan(Request("word " * 300, ("late",))).input_tokens
+    assert evaluator.plan(Request("word " * 300, ("late",), max_tokens=usage))
+    with pytest.raises(ScorerError, match=f"have {usage} tokens in all"):
+        evaluator.plan(Request("word " * 300, ("late",), max_tokens=usage - 1))

@@ -18,8 +18,8 @@ from scorer_service.judging.readouts.base import Floats, Reading, Results, State
 from scorer_service.judging.readouts.template.config import PromptConfig, Type
 from scorer_service.judging.readouts.template.labels import Label, Spellings, labels_of
 from scorer_service.judging.readouts.template.renderer import Renderer
-from scorer_service.judging.readouts.template.sandbox import Refusal, RenderError
 from scorer_service.judging.safe_tokenizer import SafeTokenizer, digest_of
+from scorer_service.judging.sandbox_worker import Refusal, RenderError
 
 TYPES: dict[Kind, Type] = {Kind.CHOICE: "choice", Kind.YES_NO: "noul", Kind.SCORE: "score"}
 # Greedy, so it ends at the last place where no tokenizer merges: after a letter, before a gap.
@@ -45,9 +45,6 @@ class Template:
 
     def fewest_tokens(self, question: Question) -> int:
         return len(question.options)
-
-    def close(self) -> None:
-        self._renderer.close()
 
     def arrange(self, question: Question) -> Question:
         return question

@@ -15,8 +15,9 @@ from scorer_service.engine.contract import TokenIds
 from scorer_service.errors import SetupError
 from scorer_service.judging.chat_template import render_chat, require_template
 from scorer_service.judging.readouts.template.config import PromptConfig
-from scorer_service.judging.readouts.template.sandbox import RenderError, Sandbox, environment
 from scorer_service.judging.safe_tokenizer import SafeTokenizer
+from scorer_service.judging.sandbox import SANDBOX
+from scorer_service.judging.sandbox_worker import RenderError, environment
 
 
 class Renderer:
@@ -31,7 +32,7 @@ class Renderer:
             _check_source(text)
         if config.messages:
             require_template(source)
-        self._sandbox = Sandbox(list(map(self._marked, sources)), self._boundary)
+        self._sources = list(map(self._marked, sources))
         self.label_sets: dict[str, Any] = {}
 
     def text(self, variables: dict[str, Any]) -> str:
@@ -43,22 +44,22 @@ class Renderer:
             raise type(error)(re.sub(secrets, "", str(error))[:300]) from None
 
     def _text(self, variables: dict[str, Any]) -> str:
-        texts = self._sandbox.render(variables | {"state_text": None}, self.label_sets)
+        texts = SANDBOX.render(
+            "prompt_file",
+            sources=self._sources,
+            variables=variables | {"state_text": None},
+            boundary=self._boundary,
+            label_sets=self.label_sets,
+        )
         if not self._config.messages:
             return texts[0]
         turns = zip(self._config.messages, map(self._hide_unmarked, texts), strict=True)
         messages = [{"role": message.role, "content": text} for message, text in turns]
-        try:
-            chat = render_chat(self._source, messages, enable_thinking=self._config.thinking)
-        except TemplateError as error:
-            raise RenderError(f"the model's chat template failed: {error}") from None
+        chat = render_chat(self._source, messages, enable_thinking=self._config.thinking)
         hidden = rf"{self._hidden}(\d+);"
         return re.sub(
             hidden, lambda found: chr(int(found[1])), self._marked(chat + self._config.reply)
         )
-
-    def close(self) -> None:
-        self._sandbox.close()
 
     def ids(self, text: str, after_a_letter: bool = False) -> TokenIds:
         first, *rest = text.split(self._boundary)
