@@ -21,6 +21,7 @@ CONTRACT_FILE = "scorer_contract.json"
 PROMPT_FILE = "decision_config.json"
 NECRO_FILES = ("necro_adapter.json", "necro_model.json")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+TOKENIZER_FILE = "tokenizer.json"
 
 
 class Contract(BaseModel):
@@ -66,6 +67,13 @@ class ModelSource:
             return None
         content = b"".join((self.adapter / name).read_bytes() for name in ADAPTER_FILES)
         return hashlib.sha256(content).hexdigest()[:16]
+
+    def adds_tokens_to(self, tokenizer: Any) -> bool:
+        """Whether the adapter comes with a tokenizer that has tokens which this one lacks."""
+        if self.adapter is None or not (path := self.adapter / TOKENIZER_FILE).exists():
+            return False
+        added = {token["content"] for token in read_json(path).get("added_tokens", [])}
+        return not added <= tokenizer.get_vocab().keys()
 
 
 def find_source(settings: Settings, default_checkpoint: str) -> ModelSource:
@@ -127,6 +135,8 @@ def _adapter_folder(source: str) -> Path:
         return Path(source)
     try:
         files = [*ADAPTER_FILES, "*.json"]
+        with contextlib.suppress(OSError, ValueError):  # Only added tokens need the chat template.
+            return Path(snapshot_download(source, allow_patterns=[*files, "*.jinja"]))
         return Path(snapshot_download(source, allow_patterns=files))
     except (OSError, ValueError) as error:
         raise SetupError(

@@ -7,13 +7,13 @@ import pytest
 import torch
 from huggingface_hub.errors import IncompleteSnapshotError
 from huggingface_hub.utils import filter_repo_objects
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load, save_file
-from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+from transformers import BertTokenizer, Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 from scorer_service.engine.contract import Prompt
 from scorer_service.errors import SetupError
-from scorer_service.models import checkpoint
+from scorer_service.models import checkpoint, loading
 from scorer_service.models import source as model_source
 from scorer_service.models.adapter import WEIGHTS_FILE, merge_adapter
 from scorer_service.models.source import CONTRACT_FILE, find_source
@@ -108,7 +108,7 @@ def test_an_adapter_trained_with_the_vision_tower_keeps_its_alpha_pattern(tmp_pa
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (renamed("layers.2", "layers.7"), "layers.7.* match no module"),
+        (renamed("layers.2", "layers.7"), "layers.7.* matches no module"),
         (lambda tensors: tensors | {"extra.weight": torch.ones(1)}, "extra.weight matches no"),
         (lambda tensors: dict(sorted(tensors.items())[1:]), "lacks the tensor"),
         (lambda tensors: {name: torch.ones(2, 2) for name in tensors}, "does not fit"),
@@ -119,6 +119,116 @@ def test_an_adapter_is_used_whole_or_refused(tmp_path, edit, words):
     edit_tensors(tmp_path, edit)
     with pytest.raises(SetupError, match=words):
         merge_adapter(tiny_model("llama"), tmp_path)
+
+
+TEXT = torch.tensor([[*range(3, 30), 61]])
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def trained(folder, family, vocabulary=None, embeddings=False, **options):
+    """Saves an adapter whose every tensor has moved, and returns the model that holds it."""
+    model = tiny_model(family)
+    model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    config = LoraConfig(**{"r": 2, "lora_alpha": 3, "target_modules": ["v_proj"]} | options)
+    adapted = get_peft_model(model, config).eval()
+    for weight in adapted.parameters():
+        weight.data += torch.randn_like(weight) * 0.1 * weight.requires_grad
+    adapted.save_pretrained(folder, save_embedding_layers=embeddings)
+    (folder / "tokenizer.json").write_text("{}")
+    return adapted.requires_grad_(False)
+
+
+def assert_same_answers(found, expected, text=TEXT):
+    answers = (model(input_ids=text).logits.log_softmax(-1) for model in (found, expected))
+    torch.testing.assert_close(*answers, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"target_modules": ["lm_head"], "trainable_token_indices": [5, 40]}),
+        ("llama", {"target_modules": ["lm_head"], "init_lora_weights": "pissa"}),
+        ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"init_lora_weights": "olora", "use_rslora": True}),
+        ("llama", {"modules_to_save": ["embed_tokens"], "use_dora": True}),
+        ("llama-biased", {"bias": "all", "lora_bias": True}),
+        ("qwen3-moe", {"target_parameters": EXPERTS}),
+        ("qwen3-moe", {"target_modules": "all-linear"}),
+        ("gpt-oss", {"target_parameters": EXPERTS}),
+    ],
+)
+def test_the_merged_model_gives_pefts_answers(tmp_path, family, options):
+    in_training = trained(tmp_path, family, **options)
+    merged = merge_adapter(tiny_model(family), tmp_path)
+    assert_same_answers(merged, in_training)
+    assert_same_answers(merged, PeftModel.from_pretrained(tiny_model(family), tmp_path))
+    expected = pytest.approx(log_probs(in_training).tolist(), abs=1e-4)
+    assert run_job(tree_runner(merged), [PROMPT])[0].log_probs == expected
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"embeddings": True}),
+        ("llama", {"embeddings": True, "trainable_token_indices": [64, 65]}),
+        ("llama", {"trainable_token_indices": [64, 65]}),
+        ("qwen3", {"embeddings": True, "modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+)
+def test_added_tokens_get_their_rows(tmp_path, family, options):
+    in_training = trained(tmp_path, family, 66, **options)
+    merged = merge_adapter(tiny_model(family), tmp_path)
+    assert_same_answers(merged, in_training, torch.tensor([[3, 64, 9, 65, 7]]))
+    assert (merged.lm_head.weight is merged.model.embed_tokens.weight) == (family == "llama")
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.raises(SetupError, match="adds tokens; save its tokenizer"):
+        merge_adapter(tiny_model(family), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_lora_for_each_expert_as_transformers_4_saved_it(tmp_path):
+    LoraConfig(r=2, lora_alpha=4, target_modules=["down_proj"]).save_pretrained(tmp_path)
+    expected, tensors = tiny_model("qwen3-moe"), {}
+    for number, layer in enumerate(expected.model.layers):
+        for expert, weight in enumerate(layer.mlp.experts.down_proj):
+            a, b = torch.randn(2, 16) * 0.2, torch.randn(32, 2) * 0.2
+            weight += 2 * b @ a
+            name = f"base_model.model.model.layers.{number}.mlp.experts.{expert}.down_proj"
+            tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+    save_file(tensors, tmp_path / WEIGHTS_FILE)
+    assert_same_answers(merge_adapter(tiny_model("qwen3-moe"), tmp_path), expected)
+
+
+def test_an_adapters_tokenizer_is_used_only_if_it_adds_tokens(tmp_path):
+    own = BertTokenizer(chat_template="the base's")
+    own.save_pretrained(tmp_path / "base")
+    source = model_source.ModelSource(str(tmp_path / "base"), "tuned", adapter=tmp_path)
+    own.chat_template = "its own"
+    own.save_pretrained(tmp_path)
+    assert loading._tokenizer(source, Settings()).chat_template == "the base's"
+    own.add_tokens(["<sku>"])
+    own.save_pretrained(tmp_path)
+    used = loading._tokenizer(source, Settings())
+    assert (used.tokenize("<sku>"), used.chat_template) == (["<sku>"], "its own")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"init_lora_weights": "pissa_niter_2"}, "pissa_niter_2 had changed"),
+        ({"init_lora_weights": "lora_ga"}, "lora_ga had changed"),
+        ({"layer_replication": [(0, 2), (1, 3)]}, "v_proj would not compute what it does in PEFT"),
+        ({"alora_invocation_tokens": [20], "task_type": "CAUSAL_LM"}, "aLoRA"),
+        ({"vocabulary": 66, "modules_to_save": ["lm_head"]}, "lacks their rows of model.embed"),
+    ],
+)
+def test_what_cannot_give_pefts_answers_is_refused_with_the_cause(tmp_path, options, words):
+    trained(tmp_path, "llama-biased", **options)
+    with pytest.raises(SetupError, match=words):
+        merge_adapter(tiny_model("llama-biased"), tmp_path)
 
 
 def source_for(tmp_path, files, **settings):
