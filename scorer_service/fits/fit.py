@@ -4,7 +4,7 @@ import enum
 import functools
 import hashlib
 import json
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -128,10 +128,16 @@ class Fit:
         return f"{words} on {' and '.join(self.inputs).replace('_', ' ')}"
 
     def read(self, readouts: Readouts, question: Question, state: State) -> Reading:
-        as_made = readouts if self.basis.encoder_digest else readouts.without_encoder
+        as_made = readouts.with_encoder(self.basis.encoder_digest)
         return joined([as_made[name].read(question, state) for name in self.inputs])
 
+    def read_scope(self, readouts: Readouts, question: Question, state: State) -> Reading | None:
+        as_made = readouts.with_encoder(self.basis.encoder_digest)
+        return as_made["encoder"].read(question, state) if self.scope else None
+
     def why_unsuitable(self, basis: Basis, readouts: Readouts) -> str | None:
+        if encoder := readouts.with_encoder(self.basis.encoder_digest).encoder:
+            basis = replace(basis, encoder_digest=encoder.digest)
         if mismatch := self.basis.mismatch(basis):
             return f"was made with {mismatch}"
         if not readouts.keys() >= set(self.inputs):

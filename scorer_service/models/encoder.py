@@ -1,7 +1,6 @@
 """Loads a sentence encoder, in the layout of sentence-transformers or of transformers alone."""
 
 import json
-from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,12 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
+from scorer_service.engine.device_thread import DeviceThread
 from scorer_service.engine.encoder import EncoderRunner
 from scorer_service.engine.job import Job
 from scorer_service.engine.scheduler import Scheduler, run_alone
 from scorer_service.errors import SetupError
-from scorer_service.judging.encoder import Encoder, vector_of
+from scorer_service.judging.encoder import Encoder, Preparation, vector_of
 from scorer_service.judging.readouts.base import Results
 from scorer_service.models.checkpoint import fingerprint
 from scorer_service.models.speed_up import project_linears
@@ -35,7 +35,9 @@ UNRELATED = [
 ]
 
 
-def load_encoder(name: str, device: torch.device, thread: Executor | None, caches: bool) -> Encoder:
+def load_encoder(
+    name: str, device: torch.device, thread: DeviceThread | None, caches: bool
+) -> Encoder:
     try:
         with disable_progress_bars():
             is_folder = Path(name).is_dir()
@@ -48,21 +50,23 @@ def load_encoder(name: str, device: torch.device, thread: Executor | None, cache
         ) from error
 
 
-def _load(folder: Path, device: torch.device, thread: Executor | None, caches: bool) -> Encoder:
+def _load(folder: Path, device: torch.device, thread: DeviceThread | None, caches: bool) -> Encoder:
     def described(file: str) -> Any:
         return json.loads((folder / file).read_bytes()) if (folder / file).exists() else {}
 
     if any(module["type"].endswith("Dense") for module in described("modules.json")):
         raise ValueError("it has a dense layer after its pooling")
-    modes = {name for name, used in described("1_Pooling/config.json").items() if used is True}
+    pooling, layout = described("1_Pooling/config.json"), described("sentence_bert_config.json")
+    modes = {name for name, used in pooling.items() if used is True}
     modes = {name.removeprefix("pooling_mode_") for name in modes - {"include_prompt"}}
-    modes = modes or {described("1_Pooling/config.json").get("pooling_mode", "mean")}
+    modes = modes or {pooling.get("pooling_mode", "mean")}
     if len(modes) > 1 or not (mode := modes.pop()).startswith(("mean", "cls")):
         raise ValueError("it pools neither by the mean nor by the first token")
     source = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    longest = (
-        described("sentence_bert_config.json").get("max_seq_length") or source.model_max_length
-    )
+    longest = layout.get("max_seq_length") or source.model_max_length
+    prefix = _default_prompt(described("config_sentence_transformers.json"))
+    pools_prefix = not prefix or bool(pooling.get("include_prompt", True))
+    preparation = Preparation(prefix, pools_prefix, bool(layout.get("do_lower_case")))
     options: Any = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
     loaded: Any = AutoModel.from_pretrained(folder, output_loading_info=True, **options)
     if missing := [key for key in loaded[1]["missing_keys"] if not key.startswith("pooler")]:
@@ -75,11 +79,31 @@ def _load(folder: Path, device: torch.device, thread: Executor | None, caches: b
 
     runner = EncoderRunner(model, CACHED_VECTORS if caches else 0)
     engine = Scheduler(runner, BATCH_TOKENS[device.type], thread)
-    tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
-    encoder = Encoder(tokenizer, engine, longest, mode.startswith("cls"), digest)
-    # Encoders differ in the range of their cosines: some never go below 0.7.
+
+    def encoder_with(preparation: Preparation, digest: str) -> Encoder:
+        tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
+        encoder = Encoder(tokenizer, engine, longest, mode.startswith("cls"), digest, preparation)
+        encoder.unrelated = _cosine_of_unrelated(encoder, runner)
+        return encoder
+
+    unprepared = encoder_with(Preparation(), digest)
+    if preparation == Preparation():
+        return unprepared
+    encoder = encoder_with(preparation, f"{digest} {json.dumps(preparation)}")
+    encoder.unprepared = unprepared
+    return encoder
+
+
+def _default_prompt(config: Any) -> str:
+    prompts = {"query": "", "document": ""} | (config.get("prompts") or {})
+    if (name := config.get("default_prompt_name")) is not None and name not in prompts:
+        raise ValueError(f"its default prompt {name!r} is not among its prompts")
+    return prompts.get(name) or ""
+
+
+def _cosine_of_unrelated(encoder: Encoder, runner: EncoderRunner) -> float:
+    """Encoders differ in the range of their cosines: some never go below 0.7."""
     prompts = [windows[0] for windows in encoder.windows_of_each(UNRELATED)]
     results = Results(zip(prompts, run_alone(runner, Job(prompts, ""), 10**6), strict=True))
     vectors = np.array([vector_of([prompt], results) for prompt in prompts])
-    encoder.unrelated = float((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean())
-    return encoder
+    return float((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean())

@@ -38,7 +38,11 @@ class Readouts(dict[str, Readout]):
     ) -> None:
         """Weights that have a prompt of their own get no other."""
         self.own, self.tokenizer, self.traits, self.encoder = own, own.tokenizer, traits, encoder
-        self.without_encoder: Readouts = Readouts(own, traits) if encoder else self
+        self._by_encoder: dict[str | None, Readouts] = {}
+        if encoder:
+            simpler = Readouts(own, traits, encoder.unprepared)
+            digest = encoder.unprepared.digest if encoder.unprepared else None
+            self._by_encoder = simpler._by_encoder | {digest: simpler}
         if isinstance(own, Template):
             super().__init__(template=own, auto=own)
         else:
@@ -60,6 +64,10 @@ class Readouts(dict[str, Readout]):
             self["question_taps"] = QuestionTaps(Names(plain.tokenizer), traits.layers)
         if encoder:
             self["encoder"] = EncoderVector(encoder)
+
+    def with_encoder(self, digest: str | None) -> "Readouts":
+        """With the encoder of this digest, or with none. For an unknown digest, these readouts."""
+        return self._by_encoder.get(digest, self)
 
     def identity(self) -> list[object]:
         choices = [self.traits.keeps_balanced, self.encoder and self.encoder.digest]
