@@ -1,5 +1,6 @@
 """scorer batch"""
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -33,6 +34,7 @@ from scorer_service.settings import load_settings
 from scorer_service.tables import writer
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import (
+    PARQUET,
     Row,
     Table,
     Unreadable,
@@ -43,11 +45,12 @@ from scorer_service.tables.table import (
 )
 from scorer_service.v1 import scorer_pb2 as pb
 
+TEXTS = "texts (the rows, or --column)"
 FINGERPRINTS = "model weights or settings"
 
 
 def batch(
-    rows: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help=files.ROWS_HELP)],
+    rows: Annotated[Path, typer.Argument(exists=True, help=files.ROWS_HELP)],
     out: Annotated[Path, typer.Option(help=files.OUT_HELP)],
     questions: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help=files.QUESTIONS_HELP)
@@ -105,7 +108,9 @@ def batch(
 
     saved, finished, counts = SavedProgress(out), False, Counter[str]()
     try:
-        saved.require_same("texts (the rows, or --column)", digest)
+        if saved.identity(TEXTS) not in (None, digest) and job.had_digest(saved.identity(TEXTS)):
+            saved.replace(TEXTS, digest)
+        saved.require_same(TEXTS, digest)
         saved.require_same(
             "questions", json.dumps([asked, "--probabilities"] if probabilities else asked)
         )
@@ -117,7 +122,7 @@ def batch(
         if job.survey() != (total, digest):
             raise SetupError(f"{rows} changed during the run")
         job.added |= job.option_columns(saved.names())
-        writer.check_width(out, len(table.titles) + len(added := job.added | last))
+        writer.check_width(out, len(table.copied_titles) + len(added := job.added | last))
         with replacing(out) as draft:
             writer.write_table(draft, job.results(saved, review_below, counts), table, added)
             files.check_out(out, rows)
@@ -205,8 +210,20 @@ class _Job:
 
     def survey(self) -> tuple[int, str]:
         """Read the whole file before any scoring. Return its number of rows, and their digest."""
+        return self._survey(self._table.rows())
+
+    def had_digest(self, digest: str | None) -> bool:
+        """Whether version 0.2.0, which spelled some Parquet cells otherwise, gave this digest."""
+        if self._table.path.is_file() and self._table.path.suffix.lower() in PARQUET:
+            from scorer_service.tables.parquet import rows_as_stored  # Slow to import.
+
+            with contextlib.suppress(SetupError):  # That version could not read it.
+                return self._survey(rows_as_stored(self._table))[1] == digest
+        return False
+
+    def _survey(self, rows: Iterable[Row]) -> tuple[int, str]:
         count, digest = 0, hashlib.sha256()
-        for count, row in enumerate(self._table.rows(), 1):
+        for count, row in enumerate(rows, 1):
             writer.check_row(self._out, count, row)
             cells = {key: _as_digested(cell) for key, cell in row.cells.items()}
             if not all(map(is_blank, cells.values())):

@@ -39,6 +39,9 @@ class SavedProgress:
         row = self._run("SELECT identity FROM job WHERE what = ?", what).fetchone()
         return str(row[0]) if row else None
 
+    def replace(self, what: str, identity: str) -> None:
+        self._run("REPLACE INTO job VALUES (?, ?)", what, identity)
+
     def forget(self, what: str) -> None:
         self._run("DELETE FROM job WHERE what = ?", what)
 

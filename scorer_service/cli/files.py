@@ -38,7 +38,7 @@ SkipRowsOption = Annotated[
 QuotesOption = Annotated[
     bool | None, typer.Option("--quotes/--no-quotes", help="Whether quotes enclose cells.")
 ]
-ROWS_HELP = "CSV, TSV, xlsx, Parquet or JSON Lines."
+ROWS_HELP = "CSV, TSV, xlsx, JSON Lines, a JSON array, or a Parquet file or folder."
 OUT_HELP = "A new .csv, .tsv, .xlsx, .parquet or .jsonl file."
 QUESTIONS_HELP = (
     'JSON such as {"team": {"type": "choice", "instructions": "Which team?", "criteria": '
@@ -99,6 +99,8 @@ def checked_request(
 def check_out(out: Path, rows: Path) -> None:
     if out.exists() and out.samefile(rows):
         raise SetupError(f"--out {out} is the input; choose another name")
+    if out.resolve().is_relative_to(rows.resolve()):
+        raise SetupError(f"--out {out} would become a part of the input; choose another folder")
     if os.path.lexists(out):
         raise SetupError(f"{out} exists already; choose another --out, or delete it")
     if out.suffix.lower() not in writer.SUFFIXES or not out.parent.is_dir():
@@ -106,8 +108,8 @@ def check_out(out: Path, rows: Path) -> None:
 
 
 def check_added(table: Table, added: Collection[str], out: Path) -> None:
-    if taken := set(map(folded, added)) & set(map(folded, table.titles)):
+    if taken := set(map(folded, added)) & set(map(folded, table.copied_titles)):
         raise SetupError(
             f"{table.path} has a column {min(taken)!r}, which the output adds; rename it"
         )
-    writer.check_width(out, len(table.titles) + len(added))
+    writer.check_width(out, len(table.copied_titles) + len(added))

@@ -10,7 +10,7 @@ from scorer_service.api.answer_columns import added_columns, answer_column
 from scorer_service.cli.files import QUESTIONS_HELP, checked_request, load_questions
 from scorer_service.errors import SetupError
 from scorer_service.quality.examples import Example
-from scorer_service.quality.labels import Label, read_labels
+from scorer_service.quality.labels import Label, read_labels, sole_label
 from scorer_service.spelling import folded
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import (
@@ -112,7 +112,7 @@ def read_labelled(
             raise SetupError(f"{where}: expected has {min(unknown)!r}, which is not a question")
         kept, labels = pb.EvaluateRequest(state=message.state), []
         for sent, question in zip(message.questions, request.questions, strict=True):
-            if is_blank(value := expected.get(sent.id)):
+            if is_blank(value := sole_label(expected.get(sent.id))):
                 unlabelled += 1
                 continue
             assert not isinstance(question, str)
@@ -194,7 +194,7 @@ def _table_entries(
 
 
 def _label(cells: Mapping[str, object], keys: list[str], where: str) -> object:
-    filled = {key: cells[key] for key in keys if not is_blank(cells.get(key))}
+    filled = {key: label for key in keys if not is_blank(label := sole_label(cells.get(key)))}
     if len({folded(cell_text(cell)) for cell in filled.values()}) > 1:
         raise SetupError(
             f"{where}: {' and '.join(map(repr, filled))} disagree. "

@@ -32,9 +32,7 @@ POOL_FOR_EACH, SMALLEST_POOL = 20, 5000
 
 
 def sample(
-    source: Annotated[
-        Path, typer.Argument(metavar="ROWS", exists=True, dir_okay=False, help=files.ROWS_HELP)
-    ],
+    source: Annotated[Path, typer.Argument(metavar="ROWS", exists=True, help=files.ROWS_HELP)],
     questions: Annotated[
         Path, typer.Option(exists=True, dir_okay=False, help=files.QUESTIONS_HELP)
     ],

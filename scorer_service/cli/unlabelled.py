@@ -39,9 +39,9 @@ def read_unlabelled(
     )
     for count, pair in enumerate(pair for pair in states if pair[1] is not None):
         if count < most:
-            kept.append(pair)
+            kept.append(_to_keep(*pair))
         elif (place := rng.randint(0, count)) < most:
-            kept[place] = pair
+            kept[place] = _to_keep(*pair)
     if not kept:
         raise SetupError(f"{path} has no row with a text")
 
@@ -54,3 +54,11 @@ def read_unlabelled(
         ]
         rows.setdefault(state_digest(shown), UnlabelledRow(row, examples))
     return table, list(rows.values())
+
+
+def _to_keep(row: Row, state: object) -> tuple[Row, object]:
+    if row.as_arrow is None:
+        return row, state
+    from scorer_service.tables.parquet import detached  # Slow to import.
+
+    return detached(row), state

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.spelling import folded
+from scorer_service.tables.table import ClassName
 
 YES_NO_LABELS = {
     **dict.fromkeys(("yes", "y", "true", "t", Decimal(1)), 0),
@@ -27,6 +28,12 @@ class Label(NamedTuple):
 
     def refused(self, reason: str) -> ValueError:
         shown = str(self.value)[:60]
+        if isinstance(self.value, ClassName):
+            names = str(self.value.names)[:200]
+            reason += (
+                f". The file's Hugging Face metadata names its numbers {names}. Ask a choice with "
+                "those options or a score with those levels, or rename the classes"
+            )
         return ValueError(f"line {self.line}: {self.name}: the label {shown!r} {reason}")
 
 
@@ -46,6 +53,11 @@ class _Numbering(enum.Enum):
 
     def __str__(self) -> str:
         return "read as text" if self.value is None else f"counted from {self.value}"
+
+
+def sole_label(cell: object) -> object:
+    """Labelling tools write a list, even of one label or none."""
+    return next(iter(cell), None) if isinstance(cell, list) and len(cell) < 2 else cell
 
 
 def read_labels(labels: Sequence[Label], first_level: int | None) -> tuple[list[int], list[str]]:
@@ -77,6 +89,8 @@ def read_labels(labels: Sequence[Label], first_level: int | None) -> tuple[list[
 
 
 def _read_name(label: Label) -> int:
+    if isinstance(label.value, list):
+        raise label.refused("is a list of several; keep one, or ask a yes-or-no question for each")
     if label.question.kind is Kind.YES_NO:
         if (index := YES_NO_LABELS.get(_spelling(label.value))) is None:
             raise label.refused("is neither yes (true, 1) nor no (false, 0)")

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections.abc import Collection
 
 from scorer_service.spelling import folded
 from scorer_service.tables.records import Record
@@ -32,6 +33,10 @@ def looks_like_a_row(header: Record, below: list[Record]) -> bool:
             or min(len(WORD.findall(title)), words) >= SENTENCE_WORDS
         )
     return alike
+
+
+def titles_found(record: Record, wanted: Collection[str]) -> int:
+    return len({folded(cell_text(cell)) for cell in record.cells}.intersection(wanted))
 
 
 def repeats_a_title(header: Record, below: list[Record], wanted: set[str]) -> bool:

@@ -9,19 +9,24 @@ from typing import NamedTuple
 
 from scorer_service.errors import SetupError
 from scorer_service.spelling import folded
-from scorer_service.tables.header import TEXT_TITLES, looks_like_a_row, repeats_a_title
-from scorer_service.tables.json_lines import json_rows
+from scorer_service.tables.header import (
+    TEXT_TITLES,
+    looks_like_a_row,
+    repeats_a_title,
+    titles_found,
+)
+from scorer_service.tables.json_lines import open_json
 from scorer_service.tables.records import Record, Records, text_readings, top_records
 from scorer_service.tables.table import (
     DELIMITED,
     JSON_LINES,
-    PARQUET,
     WORKBOOKS,
     ReadOptions,
     Row,
     Table,
     cell_text,
     is_blank,
+    is_parquet,
     unnamed,
 )
 
@@ -40,32 +45,29 @@ class _Layout(NamedTuple):
 def open_table(path: Path, options: ReadOptions, known: Sequence[str] = ()) -> Table:
     """The header is the first row with the most of the `known` columns."""
     suffix = path.suffix.lower()
-    if suffix in JSON_LINES + PARQUET and (options.no_header or options.skip_rows):
+    if (suffix in JSON_LINES or is_parquet(path)) and (options.no_header or options.skip_rows):
         raise SetupError(
             f"{path}: --no-header and --skip-rows do not apply to JSON Lines or Parquet"
         )
-    if suffix in PARQUET:
+    if is_parquet(path):
         from scorer_service.tables.parquet import open_parquet
 
         return open_parquet(path, options)
     if suffix in JSON_LINES:
-        rows = partial(json_rows, path, options.encoding)
-        if not (titles := {key: key for row in rows() for key in row.cells}):
-            raise SetupError(f"{path} is empty")
-        return Table(path, options, titles, rows)
+        return open_json(path, options)
+    wanted = set(map(folded, known))
     readings: dict[str | None, Records]
     warnings: list[str] = []
     if suffix in WORKBOOKS:
         from scorer_service.tables.workbook import read_sheet  # Slow to import, like pyarrow.
 
-        sheet = read_sheet(path, options.sheet)
+        sheet = read_sheet(path, options.sheet, () if options.no_header else wanted)
         readings, warnings = {None: sheet.records}, sheet.notes()
     elif suffix in DELIMITED:
         readings = text_readings(path, options)
     else:
-        raise SetupError(f"{path}: save it as .csv, .tsv, .xlsx, .parquet or .jsonl")
+        raise SetupError(f"{path}: save it as .csv, .tsv, .xlsx, .parquet, .jsonl or .json")
 
-    wanted = set(map(folded, known))
     layouts = [
         layout
         for delimiter, records in readings.items()
@@ -105,7 +107,7 @@ def _layouts(
     top = top_records(records, options.header_line or 1)
     for index, record in enumerate(top):
         if options.header_line in (None, record.line):
-            found = len(wanted & {folded(cell_text(cell)) for cell in record.cells})
+            found = titles_found(record, wanted)
             yield _Layout(delimiter, records, top[:index], record, top[index + 1 :], found)
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import csv
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from scorer_service.errors import SetupError
 from scorer_service.tables.table import ReadOptions, is_blank
@@ -34,16 +35,22 @@ class BadQuoting(SetupError):
     pass
 
 
-def lines(path: Path, encoding: str) -> Iterator[str]:
+@contextlib.contextmanager
+def opened(path: Path, encoding: str) -> Iterator[TextIO]:
     try:
         with path.open(encoding=encoding, newline="") as file:
-            yield file.readline().removeprefix("\ufeff")
-            yield from file
+            yield file
     except UnicodeError:
         raise SetupError(
             f"{path} is not {encoding} text. Pass its encoding, such as --encoding utf-16 for "
             "Excel's Unicode Text or --encoding cp1252 for its CSV, or save it as UTF-8"
         ) from None
+
+
+def lines(path: Path, encoding: str) -> Iterator[str]:
+    with opened(path, encoding) as file:
+        yield file.readline().removeprefix("\ufeff")
+        yield from file
 
 
 def text_readings(path: Path, options: ReadOptions) -> dict[str | None, Records]:
@@ -53,10 +60,15 @@ def text_readings(path: Path, options: ReadOptions) -> dict[str | None, Records]
     # In a list of texts, commas are only text.
     tabs = suffix == ".tsv" or (suffix == ".txt" and options.no_header)
     readings: dict[str | None, Records] = {}
+    may_escape = options.quotes is not False and any(
+        '\\"' in line for line in lines(path, options.encoding)
+    )
     for mark in options.delimiter or (declared[1] if declared else "\t" if tabs else DELIMITERS):
         records = partial(_text_records, path, options, mark, skip=int(bool(declared)))
         padded = options.quotes is not False and _is_padded(top_records(records))
-        readings[mark] = partial(records, padded=padded)
+        plain = partial(records, padded=padded)
+        escaped = partial(plain, backslashes=True)
+        readings[mark] = min(plain, escaped, key=_unevenness) if may_escape else plain
     return readings
 
 
@@ -68,6 +80,30 @@ def top_records(records: Records, first_line: int = 1) -> list[Record]:
     return top
 
 
+def _unevenness(records: Records) -> float:
+    """The wrong way of reading quotes breaks a file, or gives its rows more different widths."""
+    try:
+        return len({record.width for record in records() if record.cells})
+    except BadQuoting:
+        return math.inf
+
+
+def _with_doubled_quotes(source: Iterator[str], delimiter: str) -> Iterator[str]:
+    """Spark escapes a quote or backslash with a backslash, but only within a quoted cell."""
+    start = rf"(?<![^{re.escape(delimiter)}])"
+    quoted = re.compile(rf'{start} *"(?:[^"\\]+|\\.|"")*+(?P<end>")?', re.DOTALL)
+    is_open = False
+
+    def doubled(cell: re.Match[str]) -> str:
+        nonlocal is_open
+        is_open = not cell["end"]
+        return re.sub(r'\\(["\\])', lambda mark: '""' if mark[1] == '"' else "\\", cell[0])
+
+    for line in source:
+        reopening = '"' if is_open else ""
+        yield quoted.sub(doubled, reopening + line).removeprefix(reopening)
+
+
 def _is_padded(top: list[Record]) -> bool:
     """Whether a space after the delimiter belongs to it, so that a quote may follow."""
     later = [str(cell) for record in top for cell in record.cells[1:] if cell]
@@ -76,13 +112,22 @@ def _is_padded(top: list[Record]) -> bool:
 
 
 def _text_records(
-    path: Path, options: ReadOptions, delimiter: str, skip: int, padded: bool = False
+    path: Path,
+    options: ReadOptions,
+    delimiter: str,
+    skip: int,
+    padded: bool = False,
+    backslashes: bool = False,
 ) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)  # A text that is too long is the scorer's to refuse.
     quoting: Any = csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL
     source = itertools.islice(lines(path, options.encoding), skip, None)
     reader = csv.reader(
-        source, delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True
+        _with_doubled_quotes(source, delimiter) if backslashes else source,
+        delimiter=delimiter,
+        quoting=quoting,
+        skipinitialspace=padded,
+        strict=True,
     )
     line = skip + 1
     # Many programs write tabs with no quoting, so that a quote is only text.
@@ -99,7 +144,7 @@ def _text_records(
     except csv.Error as error:
         raise BadQuoting(
             f"{path}: the quoting from line {line} on is broken: {error}. "
-            "Pass --no-quotes if quotes are only text in this file"
+            'In a quoted cell, write a quote as "". If no cell is quoted, pass --no-quotes'
         ) from None
 
 

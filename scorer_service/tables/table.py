@@ -4,7 +4,7 @@ import json
 import math
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +47,17 @@ class WholeFloat(int):
     """A workbook's 2, which its program stored as 2.0."""
 
 
+class ClassName(str):
+    """The name that a file's metadata gives to the number in a cell."""
+
+    names: Sequence[str]
+
+    def __new__(cls, names: Sequence[str], number: int) -> "ClassName":
+        self = super().__new__(cls, names[number])
+        self.names = names
+        return self
+
+
 class Unreadable(str):
     """A cell whose value is unknown. It is copied as typed, and never given to the model."""
 
@@ -59,10 +70,11 @@ class Unreadable(str):
 
 
 class Row(NamedTuple):
-    line: int  # Where it starts, as an editor or a spreadsheet counts.
+    line: int  # Where it starts, as an editor counts. In Parquet or a JSON array, its number.
     cells: dict[str, object]
     as_json: str | None = None  # In JSON Lines, the line itself.
     as_arrow: Any = None  # In Parquet, the row itself, as a batch of one.
+    index_cells: Mapping[str, object] = {}  # Under the table's `index_titles`.
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,12 @@ class Table:
     delimiter: str | None = None
     header_line: int = 1
     warnings: Sequence[str] = ()
+    # A pandas index with no column or no name. It is copied, but is no part of the text.
+    index_titles: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def copied_titles(self) -> dict[str, str]:
+        return {**self.titles, **self.index_titles}
 
     def notes(self, text_columns: Collection[str]) -> list[str]:
         """What was assumed in reading it, for the user to check."""
@@ -109,10 +127,14 @@ class Table:
             hint = ""
             if self.options.no_header:
                 hint = ". With --no-header a column is named by its number"
-            elif self.path.suffix.lower() not in JSON_LINES + PARQUET:
+            elif self.path.suffix.lower() in DELIMITED + WORKBOOKS:
                 hint = ". If it has no header, pass --no-header"
             raise SetupError(f"{self.path} has no column {name!r}; it has {listed}{hint}")
         return key
+
+
+def is_parquet(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in PARQUET
 
 
 def unnamed(number: object) -> str:
@@ -142,6 +164,13 @@ def cell_text(cell: object) -> str:
     if isinstance(cell, bool | dict | list):
         return json.dumps(cell, ensure_ascii=False)
     return "" if cell is None else str(cell)
+
+
+def unreadable_in(value: object) -> Unreadable | None:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return next(filter(None, map(unreadable_in, items)), None)
+    return value if isinstance(value, Unreadable) else None
 
 
 def problem_of(cells: Mapping[str, object], *columns: str | None) -> str | None:

@@ -5,7 +5,7 @@ import itertools
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from xml.parsers.expat import ExpatError
 
@@ -21,7 +21,8 @@ from python_calamine import (
 
 from scorer_service.errors import SetupError
 from scorer_service.spelling import folded
-from scorer_service.tables.records import Record, trimmed
+from scorer_service.tables.header import titles_found
+from scorer_service.tables.records import Record, top_records, trimmed
 from scorer_service.tables.sheet_markup import Markup, Place, read_markup
 from scorer_service.tables.table import (
     SHEET_DIGITS,
@@ -43,17 +44,23 @@ class Sheet:
     def __init__(self, values: CalamineSheet, markup: Markup) -> None:
         self._values = values
         self._markup = markup
+        self.has_others = False  # Whether it was chosen from several by its columns.
         self._formulas: dict[int, dict[int, Unreadable]] = defaultdict(dict)
         for place, formula in markup.uncalculated.items():
             problem = f"{_name(place)} is a formula with no stored value. {RECALCULATE}"
             self._formulas[place[0]][place[1] - 1] = Unreadable(f"={formula}", problem)
 
     def notes(self) -> list[str]:
+        chosen = f"Read the sheet {self._values.name!r}, as no other has the columns."
+        notes = [chosen] if self.has_others else []
         if not (places := sorted(self._markup.uncalculated)):
-            return []
+            return notes
         more = f" and {len(places) - 10} more" if len(places) > 10 else ""
         named = ", ".join(map(_name, places[:10]))
-        return [f"Formulas with no stored value: {named}{more}. {RECALCULATE} to get their values."]
+        return [
+            *notes,
+            f"Formulas with no stored value: {named}{more}. {RECALCULATE} to get their values.",
+        ]
 
     def records(self) -> Iterator[Record]:
         merges = defaultdict(list)
@@ -104,14 +111,14 @@ class Sheet:
         return whole if padded == str(whole) else padded
 
 
-def read_sheet(path: Path, name: str | None) -> Sheet:
-    """The sheet of that name, or else the only visible one with content."""
+def read_sheet(path: Path, name: str | None, wanted: Collection[str] = ()) -> Sheet:
+    """The sheet of that name, or else the only visible one with content or the wanted columns."""
     try:
         with zipfile.ZipFile(path) as archive, path.open("rb") as file:
             parts = (part for part in archive.infolist() if part.filename.endswith(".xml"))
             if sum(part.file_size for part in parts) > MAX_XML_BYTES:
                 raise _too_large(path, f"it unpacks to over {MAX_XML_BYTES >> 20} MiB")
-            return _chosen(path, archive, CalamineWorkbook.from_filelike(file), name)
+            return _chosen(path, archive, CalamineWorkbook.from_filelike(file), name, wanted)
     except BaseException as error:
         # A panic in calamine is no Exception, and its class cannot be imported.
         if isinstance(error, DAMAGE) or type(error).__name__ == "PanicException":
@@ -121,23 +128,32 @@ def read_sheet(path: Path, name: str | None) -> Sheet:
 
 
 def _chosen(
-    path: Path, archive: zipfile.ZipFile, workbook: CalamineWorkbook, name: str | None
+    path: Path,
+    archive: zipfile.ZipFile,
+    workbook: CalamineWorkbook,
+    name: str | None,
+    wanted: Collection[str],
 ) -> Sheet:
     sheets = [sheet for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     if name:
         titles = [sheet.name for sheet in sheets if folded(sheet.name) == folded(name)]
     else:
         titles = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
-    loaded = (_load(path, archive, workbook, title) for title in titles)
-    with_content = (sheet for sheet in loaded if any(record.cells for record in sheet.records()))
-    found = list(itertools.islice(with_content, 2))
-    if len(found) > 1 or not titles:
+    best, matches = None, list[int]()
+    for title in titles:
+        sheet = _load(path, archive, workbook, title)
+        if top := top_records(sheet.records):
+            # With a text and a label a sheet could be the one, whatever more another has.
+            matches.append(min(2, max(titles_found(record, wanted) for record in top)))
+            best = sheet if matches[-1] == max(matches) else best
+    if not titles or (matches and matches.count(max(matches)) > 1):
         raise SetupError(f"{path} has the sheets {workbook.sheet_names}; choose with --sheet")
-    if not found:
+    if not best:
         raise SetupError(f"{path} is empty")
-    for _ in found[0].records():  # A damaged cell shows now, where it is caught.
+    for _ in best.records():  # A damaged cell shows now, where it is caught.
         pass
-    return found[0]
+    best.has_others = len(matches) > 1
+    return best
 
 
 def _load(path: Path, archive: zipfile.ZipFile, workbook: CalamineWorkbook, title: str) -> Sheet:

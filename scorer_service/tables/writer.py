@@ -52,7 +52,7 @@ def write_table(
     path: Path, rows: Iterable[tuple[Row, Cells]], like: Table, added_types: Mapping[str, type]
 ) -> None:
     """Write each row of `like` with its added cells."""
-    suffix, titles = path.suffix.lower(), {**like.titles, **{name: name for name in added_types}}
+    suffix, titles = path.suffix.lower(), like.copied_titles | {name: name for name in added_types}
     if suffix in PARQUET:
         from scorer_service.tables.parquet import write_parquet
 
@@ -61,9 +61,12 @@ def write_table(
     if suffix == ".jsonl":
         with path.open("w", encoding="utf-8") as file:
             for row, added in rows:  # A line stays as typed: parsed, 1.10 would become 1.1.
-                print(f"{(row.as_json or _json(row.cells))[:-1]}, {_json(added)[1:]}", file=file)
+                own = row.as_json or _json({**row.cells, **row.index_cells})
+                print(f"{own[:-1]}, {_json(added)[1:]}", file=file)
         return
-    records = (list(map({**row.cells, **added}.get, titles)) for row, added in rows)
+    records = (
+        list(map({**row.cells, **row.index_cells, **added}.get, titles)) for row, added in rows
+    )
     if suffix in WORKBOOKS:
         _write_sheet(path, list(titles.values()), records)
         return
@@ -81,6 +84,8 @@ def _json(cells: Cells) -> str:
 
 def _is_for_excel(source: Table) -> bool:
     """Excel needs a byte order mark to read UTF-8, and other programs may trip over one."""
+    if source.path.is_dir():
+        return False
     with source.path.open("rb") as file:
         marked = file.read(3) == codecs.BOM_UTF8
     legacy = codecs.lookup(source.options.encoding).name != "utf-8"

@@ -12,6 +12,8 @@ import time
 import tracemalloc
 
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from scorer_service.tables.reader import open_table
@@ -347,3 +349,26 @@ def test_in_process_it_gives_the_servers_answers(batch, tmp_path, real):
     batch(CLEAN, "--model", MODEL, dtype="float32", readout="plain")
     local, remote = (rows_of(tmp_path / name)[1] for name in ("out.csv", "remote.csv"))
     assert (local[2], float(local[3])) == (remote[2], pytest.approx(float(remote[3]), abs=2e-4))
+
+
+def test_a_parquet_folder_is_one_input_and_takes_no_output(batch, tmp_path):
+    (tmp_path / "in").mkdir()
+    for text in "ab":
+        pq.write_table(pa.table({"text": [text]}), tmp_path / f"in/{text}.parquet")
+    assert "part of the input" in batch(None, name="in", out="in/out.parquet").stderr
+    assert "2 labelled" in batch(None, name="in").stdout
+
+
+def test_progress_over_parquet_cells_in_their_stored_spelling_resumes(batch, tmp_path, model):
+    def resumed(last):
+        sums = pa.array([19.99, 0.5, last], pa.float32())
+        pq.write_table(pa.table({"text": list("abc"), "sum": sums}), tmp_path / "in.parquet")
+        return batch(None, "--keep-unverified", name="in.parquet")
+
+    stored = zip("abc", ["19.989999771118164", "0.5", "1.0"], strict=True)
+    states = [[n, {"text": text, "sum": sum_}] for n, (text, sum_) in enumerate(stored, 1)]
+    save_progress_without_a_fingerprint(tmp_path / "out.csv.progress", states, model.id)
+    assert "that differ" in resumed(2).stderr
+    assert "3 labelled" in resumed(1).stdout
+    rows = rows_of(tmp_path / "out.csv")
+    assert [row[1:3] for row in rows[1:3]] == [["19.99", "yes"], ["0.5", "no"]]

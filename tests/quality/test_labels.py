@@ -114,3 +114,10 @@ def test_one_column_does_not_show_how_another_counts(tmp_path):
     (tmp_path / "rows.csv").write_text("text,a,b\nhello,0,1\nbye,4,4\n")
     with pytest.raises(SetupError, match=r"line 2: b: .*--first-level"):
         read_labelled(tmp_path / "rows.csv", tmp_path / "questions.json", None, ReadOptions())
+
+
+@pytest.mark.parametrize("form", ["flat", "nested"])
+def test_a_list_of_one_label_is_that_label_and_an_empty_list_is_blank(read, form):
+    assert read(form, MOOD, [["angry"], [], ["calm"]]) == [2, 0]
+    with pytest.raises(SetupError, match=r"line 1.*list of several"):
+        read(form, MOOD, [["angry", "calm"]])

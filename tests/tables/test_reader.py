@@ -1,4 +1,5 @@
 import datetime
+import json
 import zipfile
 
 import openpyxl
@@ -186,3 +187,61 @@ def test_excels_unicode_text_gets_the_right_hint_first(tmp_path):
     (tmp_path / "a.txt").write_text(CLEAN.replace(",", "\t"), "utf-16")
     with pytest.raises(SetupError, match=r"utf-16.*cp1252"):
         read(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_read_row_by_row(tmp_path, indent):
+    rows = [{"id": n, "text": 'a "],{\n' * n} for n in (1, 30_000, *range(2, 300))]
+    (path := tmp_path / "a.json").write_text("\ufeff" + json.dumps(rows, indent=indent))
+    found = list(open_table(path, ReadOptions()).rows())
+    assert [(row.line, row.cells) for row in found] == list(enumerate(rows, 1))
+    assert [json.loads(line) for row in found for line in row.as_json.splitlines()] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("[]", "is empty"),
+        ('[{"a": 1}, "b"]', "row 2 of the array is not a JSON object"),
+        ('[{"a": 1}, {"a": ', "row 2 of the array is not one whole"),
+        ('[{"a": 1}', "closing ] is missing"),
+        ('[{"a": 1}]\n[{"a": 2}]', "goes on after"),
+        ('{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
+    ],
+)
+def test_json_that_is_not_rows_is_refused(tmp_path, content, words):
+    with pytest.raises(SetupError, match=words):
+        cells_of(tmp_path / "a.json", content)
+
+
+@pytest.mark.parametrize(
+    ("typed", "text"),
+    [
+        (r'"It says \"paid\" here"', 'It says "paid" here'),
+        (r'"A 5\", not 6"', 'A 5", not 6'),
+        (r'"In C:\\a\\' + "\n" + r'\"b\""', 'In C:\\a\\\n"b"'),
+        (r'"C:\a\"', "C:\\a\\"),
+        (r'"{""a"": ""\""b\""""}"', r'{"a": "\"b\""}'),
+    ],
+)
+def test_quotes_are_escaped_by_backslashes_only_where_doubling_does_not_fit(tmp_path, typed, text):
+    content = "id,text\n" + "0,fine\n" * 30 + f"1,{typed}\n" + r"2,\\host\new"
+    assert cells_of(tmp_path / "a.csv", content, ["text"])[30:] == [
+        ["1", text],
+        ["2", r"\\host\new"],
+    ]
+
+
+def test_the_only_sheet_with_the_named_column_is_read(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Exported in March"])
+    for title, rows in {"Data": [["id", "Text"], ["1", "hi"]], "Sums": [["id"], [3]]}.items():
+        sheet = workbook.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    workbook.save(path := tmp_path / "a.xlsx")
+    assert read(path) == [("1", "hi")]
+    assert "'Data'" in open_table(path, ReadOptions(), ["text"]).notes([])[0]
+    for known in (), ["id"], ["body"]:
+        with pytest.raises(SetupError, match="--sheet"):
+            read(path, known)
