@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import NormalDist, fmean
+from statistics import NormalDist, fmean, mean
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -79,6 +79,7 @@ class Metrics(BaseModel):
     accuracy_interval: tuple[float, float]
     majority_rate: float
     better_than_guessing: bool
+    too_few_rows: bool  # To tell whether it is better than guessing, or to set a threshold.
     nll: float
     brier: float
     calibration_error: float
@@ -99,10 +100,11 @@ def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
     pairs = Counter(_names(outcome) for outcome in outcomes)
     majority = Counter(expected for expected, _ in pairs.elements()).most_common(1)[0][1] / rows
     # A few rows of one label say little about the share of the commonest, but not less than this.
-    chance = fmean(1 / len(example.question.options) for example, _ in outcomes)
+    chance = mean(1 / len(example.question.options) for example, _ in outcomes)
     interval, bins, cuts = _interval(right, rows), _reliability(outcomes), _cuts(outcomes)
     wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
-    better = interval[0] > max(majority, chance)
+    guessing = max(majority, chance)
+    better = interval[0] > guessing
     option_counts = {len(example.question.options) for example, _ in outcomes}
     return Metrics(
         type=kind,
@@ -112,6 +114,7 @@ def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
         accuracy_interval=interval,
         majority_rate=majority,
         better_than_guessing=better,
+        too_few_rows=rows < MIN_COVERED_ROWS or interval[0] <= guessing < right / rows,
         nll=fmean(
             -math.log(max(answer.probabilities[example.label], SMALLEST_PROBABILITY))
             for example, answer in outcomes

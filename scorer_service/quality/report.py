@@ -78,7 +78,17 @@ def figures(metrics: Metrics) -> dict[str, str]:
 def findings(metrics: Metrics) -> list[str]:
     sentences = []
     wanted = f"{metrics.wanted_precision * 100:g}%"
-    if not metrics.better_than_guessing:
+    if metrics.too_few_rows:
+        aim = (
+            "recommend a threshold"
+            if metrics.better_than_guessing
+            else "tell whether it beats guessing the commonest label, or to recommend a threshold"
+        )
+        sentences.append(
+            f"The model got {round(metrics.accuracy * metrics.rows)} of {metrics.rows} right. "
+            f"These are too few rows to {aim}. Label more rows."
+        )
+    elif not metrics.better_than_guessing:
         sentences.append(
             "On these rows the model is no better than guessing the commonest label, "
             "so no threshold is recommended."

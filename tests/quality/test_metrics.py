@@ -85,3 +85,18 @@ def test_frequent_questions_are_reported_apart_and_one_offs_together():
 def test_the_interval_is_scipys(right, rows):
     expected = binomtest(right, rows).proportion_ci(method="wilson")
     assert _interval(right, rows) == pytest.approx(tuple(expected), abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("cats", "dogs", "wrong", "words"),
+    [
+        (2, 2, 1, "got 4 of 5 right. These are too few rows to tell whether it beats guessing"),
+        (4, 0, 1, "got 4 of 5 right. These are too few rows to tell whether it beats guessing"),
+        (3, 10, 7, "got 13 of 20 right. These are too few rows to tell whether it beats"),
+        (4, 4, 0, "got 8 of 8 right. These are too few rows to recommend a threshold"),
+        (0, 20, 20, "no better than guessing"),
+    ],
+)
+def test_too_few_rows_are_told_from_a_guesser(cats, dogs, wrong, words):
+    rows = [((0.9, 0.1), 0)] * cats + [((0.1, 0.9), 1)] * dogs + [((0.1, 0.9), 0)] * wrong
+    assert words in findings(measure(outcomes(PET, *rows), 0.9))[0]
