@@ -44,3 +44,18 @@ def test_the_gpu_override_gives_each_scorer_a_card_and_the_token():
         [device] = scorer["deploy"]["resources"]["reservations"]["devices"]
         assert (device["device_ids"], scorer["environment"]["HF_TOKEN"]) == ([str(card)], "mine")
         assert scorer["build"]["args"] == {"EXTRA": "cuda"}
+
+
+@pytest.mark.parametrize("more", [(), ("-f", ROOT / "deploy/compose.gpu.yaml")])
+def test_the_fits_override_mounts_the_folder_where_each_scorer_looks(tmp_path, more):
+    files = (*more, "-f", ROOT / "deploy/compose.fits.yaml")
+    assert "SCORER_FITS" in config(SECRETS, *files).stderr
+    folder = str(tmp_path / "my fits")
+    given = SECRETS | {"SCORER_FITS": folder, "SCORER_MODEL": "mine", "SCORER_DTYPE": "int8"}
+    services = json.loads(config(given, *files).stdout)["services"]
+    for scorer in (services["scorer-1"], services["scorer-2"]):
+        mounts, settings = {v["target"]: v for v in scorer["volumes"]}, scorer["environment"]
+        fits = mounts.pop(settings["SCORER_FITS"])
+        assert (fits["source"], fits["read_only"]) == (folder, True)
+        assert mounts.keys() == {"/models", "/data"}
+        assert (settings["SCORER_MODEL"], settings["SCORER_DTYPE"]) == ("mine", "int8")
