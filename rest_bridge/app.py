@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Callable
 from typing import TypeVar
-from urllib.parse import quote
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,6 +14,7 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from rest_bridge import classify, decisions, openai_decisions, pages, system_one
 from rest_bridge.body import read_body
 from rest_bridge.compression import decompress
+from rest_bridge.fit_headers import fit_headers
 from rest_bridge.listener import logger
 from rest_bridge.shapes import Format, located, parse_json
 from rest_bridge.telemetry import Reporter
@@ -25,7 +25,6 @@ from scorer_service.intake.allowance import Allowance
 from scorer_service.intake.collector import without_collecting
 from scorer_service.intake.limits import MAX_REQUEST_BYTES, SMALL_REQUEST_BYTES
 from scorer_service.intake.turns import Turns
-from scorer_service.v1 import scorer_pb2 as pb
 
 T = TypeVar("T")
 
@@ -40,7 +39,6 @@ FORWARDED = web.RequestKey("forwarded", bool)
 # For the proxy between bridge and scorer; see deploy/envoy.yaml.
 PASSED_HEADERS = ("x-scorer-affinity", "x-scorer-call", *tracing.HEADERS)
 MAX_HELD_BYTES = 16 * MAX_REQUEST_BYTES  # Of bodies that are not small.
-MAX_HEADER_CHARS = 3000
 CLIENT_LEFT = 499
 
 
@@ -105,7 +103,7 @@ class _Bridge:
                 answered = await self._channel.evaluate(message, metadata)
             # Parsed anew: while it waited, the parsed body could take 40 times its size.
             response = await run(lambda: format_.from_rpc(parse_json(data), answered))
-        return web.json_response(text=response.model_dump_json(), headers=_fit_headers(answered))
+        return web.json_response(text=response.model_dump_json(), headers=fit_headers(answered))
 
     async def models(self, request: web.Request) -> web.Response:
         response = await self._channel.models(_metadata(request))
@@ -165,26 +163,6 @@ class _Bridge:
         except ScorerError as refusal:
             if refusal.reason == "UNAUTHENTICATED":
                 raise
-
-
-def _fit_headers(response: pb.EvaluateResponse) -> dict[str, str]:
-    verdicts = [answer.verdict for answer in response.answers if answer.HasField("verdict")]
-    names = {
-        "X-Scorer-Fits": [f"{verdict.classifier}@{verdict.version}" for verdict in verdicts],
-        "X-Scorer-Near-Misses": [a.near_miss for a in response.answers if a.near_miss],
-    }
-    return {header: _listed(found) for header, found in names.items() if found}
-
-
-def _listed(names: list[str]) -> str:
-    """As many as fit: a client drops a response whose headers are too long."""
-    parts = (name.rpartition("@") for name in dict.fromkeys(names))
-    text = ", ".join(f"{quote(name, safe='')}@{version}" for name, _, version in parts)
-    return (
-        text
-        if len(text) <= MAX_HEADER_CHARS
-        else text[:MAX_HEADER_CHARS].rpartition(" ")[0] + " ..."
-    )
 
 
 def _metadata(request: web.Request) -> Metadata:

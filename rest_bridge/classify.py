@@ -57,7 +57,8 @@ class ClassifyResponse(Shape):
 
 
 REQUEST, RESPONSE = ClassifyRequest, ClassifyResponse
-EXAMPLE: Json = {"state": "I was charged twice.", "classifiers": ["team", "tone@2"]}
+# Only a key may learn the served names, so static/docs.js puts them in once it has one.
+EXAMPLE: Json = {"state": "I was charged twice.", "classifiers": ["YOUR_CLASSIFIER"]}
 ANSWERS = {"choice": ClassifiedChoice, "noul": ClassifiedNoul, "score": ClassifiedScore}
 
 

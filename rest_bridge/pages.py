@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 
 from rest_bridge import openapi
 from rest_bridge.shapes import Format
+from scorer_service.intake.limits import MAX_LEVELS, MAX_OPTIONS
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
@@ -20,6 +21,7 @@ FILES = {  # For each path, a package and a file in its `static` folder.
     "/": ("rest_bridge", "playground.html"),
     "/assets/playground.css": ("rest_bridge", "playground.css"),
     "/assets/playground.js": ("rest_bridge", "playground.js"),
+    "/assets/cards.js": ("rest_bridge", "cards.js"),
     "/assets/problems.js": ("rest_bridge", "problems.js"),
     "/assets/snippets.js": ("rest_bridge", "snippets.js"),
     "/docs": ("rest_bridge", "docs.html"),
@@ -32,7 +34,8 @@ FILES = {  # For each path, a package and a file in its `static` folder.
 def routes(formats: Mapping[str, Format], grpc_port: str) -> list[web.RouteDef]:
     described = json.dumps(openapi.document(formats)).encode()
     found = [web.get("/openapi.json", _fixed(described, "application/json"))]
-    server = json.dumps({"grpcPort": grpc_port}).encode()
+    most = {"choice": MAX_OPTIONS, "score": MAX_LEVELS}
+    server = json.dumps({"grpcPort": grpc_port, "most": most}).encode()
     found.append(web.get("/assets/server.json", _fixed(server, "application/json")))
     for path, (package, name) in FILES.items():
         content = (files(package) / "static" / name).read_bytes()

@@ -1,13 +1,8 @@
 // Text reaches the page only through textContent and value, so it is never markup.
-import { Problem, call } from "./problems.js";
+import { all, find, newCard, readQuestion, showAnswer, showClassifiersQuestion, typedIn } from "./cards.js";
+import { Problem, call, get, watch } from "./problems.js";
 import { requests, snippets } from "./snippets.js";
 
-const KINDS = {
-  choice: { title: "Choice", hint: "One option a line. After “: ” a description may follow." },
-  noul: { title: "Yes or no" },
-  score: { title: "Scale", hint: "One level a line, from low to high." },
-  classifier: { title: "Classifier, as NAME or NAME@VERSION" },
-};
 const EXAMPLE = {
   state: "I was charged twice for my March invoice. Please send the money back today, or I will cancel.",
   format: "text",
@@ -18,42 +13,19 @@ const EXAMPLE = {
   ],
 };
 
-const find = (selector, root = document) => root.querySelector(selector);
-const all = (selector) => [...document.querySelectorAll(selector)];
-const fromTemplate = (id) => find(id).content.firstElementChild.cloneNode(true);
 const authorised = () => ({ Authorization: `Bearer ${find("#key").value.trim()}` });
 let pending = new AbortController();
-let grpcPort = "50051";
+let server = { grpcPort: "50051", most: {} };
+let classifiers = new Map();
 
-function addCard(type, instructions = "", lines = "") {
-  const card = fromTemplate("#question");
-  card.dataset.type = type;
-  find(".kind", card).textContent = KINDS[type].title;
-  find(type === "classifier" ? ".instructions" : ".name", card).remove();
-  find(".instructions, .name", card).value = instructions;
-  find(".lines", card).value = lines;
-  if (KINDS[type].hint) find(".hint", card).textContent = KINDS[type].hint;
-  else find(".listed", card).remove();
+function addCard(...typed) {
+  const card = newCard(...typed);
   find(".remove", card).onclick = () => {
     card.remove();
     changed();
   };
   find("#questions").append(card);
   return card;
-}
-
-const typedIn = (card) => [card.dataset.type, find(".instructions, .name", card).value, find(".lines", card)?.value ?? ""];
-
-function readQuestion(card, index) {
-  const [type, instructions, lines] = typedIn(card);
-  const options = lines.split("\n").map((line) => line.trim()).filter(Boolean).map((line) => {
-    const [name, ...rest] = type === "choice" ? line.split(": ") : [line];
-    return { name, description: rest.join(": ") || null };
-  });
-  const id = `q${index + 1}`;
-  const twice = options.find(({ name }, place) => options.findIndex((other) => other.name === name) < place);
-  if (type === "choice" && twice) throw new Problem(`The option “${twice.name}” is listed twice.`, id);
-  return { id, type, instructions: type === "classifier" ? instructions.trim() : instructions, options, card };
 }
 
 function readCall() {
@@ -64,7 +36,7 @@ function readCall() {
     throw new Problem(`This cannot be sent as JSON: ${error.message}.`, "state");
   }
   if (!all(".question").length) throw new Problem("Add a question first.");
-  return { state, isJson, questions: all(".question").map(readQuestion) };
+  return { state, isJson, questions: all(".question").map((card, index) => readQuestion(card, `q${index + 1}`, server.most)) };
 }
 
 // For this tab alone, and never the key. A browser may refuse, and then nothing is kept.
@@ -92,45 +64,31 @@ function showProblem(problem) {
   if (problem.name === "AbortError") return;
   const card = all(".question").find((_, index) => `q${index + 1}` === problem.place);
   const place = problem.place === "state" ? find("#state-problem") : card && find(".problem", card);
-  say(place ? "Nothing was answered. The cause is shown where it lies." : problem.message, true);
+  say(place ? "Mend what is marked in red, and try again." : problem.message, true);
   if (place) place.textContent = problem.message;
   (place ?? find("#status")).scrollIntoView({ block: "center" });
-}
-
-function showAnswer({ options, card }, answer) {
-  const { type, probabilities } = answer;
-  const names = options.length ? options.map(({ name }) => name) : Object.values(answer.legend ?? Object.keys(probabilities ?? {}));
-  const shares =
-    type === "noul"
-      ? [["yes", answer.noul], ["no", 1 - answer.noul]]
-      : names.map((name, index) => [name, probabilities[type === "score" ? index : name]]);
-  const verdict = {
-    choice: () => answer.choice,
-    noul: () => (answer.noul >= 0.5 ? "yes" : "no"),
-    score: () => `${answer.score.toFixed(2)} on 0 to ${names.length - 1}`,
-  }[type]();
-  const heading = document.createElement("p");
-  const confidence = answer.confidence ?? Math.abs(2 * answer.noul - 1);
-  const flags = [answer.version && `version ${answer.version}`, answer.out_of_scope && "out of scope", answer.needs_review && "needs review"];
-  heading.textContent = [verdict, `confidence ${confidence.toFixed(2)}`, ...flags.filter(Boolean)].join(" · ");
-  const bars = shares.map(([name, share]) => {
-    const bar = fromTemplate("#bar");
-    find("span", bar).textContent = find("meter", bar).ariaLabel = name;
-    find("meter", bar).value = share;
-    find("output", bar).textContent = `${(100 * share).toFixed(1)}%`;
-    return bar;
-  });
-  find(".answer", card).replaceChildren(heading, ...bars);
 }
 
 // An answer must never stand beside a question that it does not belong to.
 function changed() {
   pending.abort();
   pending = new AbortController();
-  for (const element of all(".answer, .problem")) element.replaceChildren();
+  for (const element of all(".answer, .problem, #copied")) element.replaceChildren();
   find("#snippet").hidden = true;
+  find("#state").dir = find("#format").value === "json" ? "ltr" : "auto";
+  showClassifiers();
   say("");
   remember();
+}
+
+function showClassifiers() {
+  for (const card of all(".question")) showClassifiersQuestion(card, classifiers);
+}
+
+// By the question's place in its request.
+function fitsOf(headers) {
+  const entries = (headers.get("X-Scorer-Fits-By-Question") ?? "").matchAll(/(\d+)=([^,]+)/g);
+  return Object.fromEntries([...entries].map(([, place, fit]) => [place, decodeURIComponent(fit)]));
 }
 
 async function ask() {
@@ -138,37 +96,41 @@ async function ask() {
   say("Asking…");
   const [sent, started] = [requests(readCall()), performance.now()];
   const options = { method: "POST", headers: { ...authorised(), "Content-Type": "application/json" }, signal: pending.signal };
-  const replies = await Promise.all(sent.map(({ url, body, asked }) => call(url, { ...options, body }, asked.map(({ id }) => id))));
-  const tokens = replies.reduce((sum, { usage }) => sum + usage.input_tokens, 0);
+  const calls = sent.map(({ url, body, asked }) => call(url, { ...options, body }, "answers", asked.map(({ id }) => id)));
+  const replies = await watch(Promise.all(calls), (text, failed) => say(`Asking… ${text}`, failed));
+  const tokens = replies.reduce((sum, { reply }) => sum + reply.usage.input_tokens, 0);
   say(`${Math.round(performance.now() - started)} ms · ${tokens} tokens`);
   for (const [index, { asked }] of sent.entries()) {
-    const answers = Object.values(replies[index].answers);
-    for (const [place, question] of asked.entries()) showAnswer(question, answers[place]);
+    const [answers, fits] = [Object.values(replies[index].reply.answers), fitsOf(replies[index].headers)];
+    for (const [place, question] of asked.entries()) showAnswer(question, answers[place], fits[place]);
   }
   describeServer();
 }
 
 async function copy(language) {
-  const snippet = find("#snippet");
-  snippet.textContent = snippets[language](readCall(), grpcPort);
+  const [snippet, copied] = [find("#snippet"), find("#copied")];
+  snippet.textContent = snippets[language](readCall(), server.grpcPort);
   snippet.hidden = false;
   const reads = `It reads the key from SCORER_API_KEY${language === "grpcurl" ? ", and another address from SCORER_TARGET" : ""}.`;
   try {
     await navigator.clipboard.writeText(snippet.textContent);
-    say(`Copied. ${reads}`);
+    copied.textContent = `Copied. ${reads}`;
   } catch {
     getSelection().selectAllChildren(snippet); // Browsers lend the clipboard to secure pages only.
-    say(`Selected: press Ctrl+C. ${reads}`);
+    copied.textContent = `Selected: press Ctrl+C. ${reads}`;
   }
+  snippet.scrollIntoView({ block: "nearest" });
+  copied.scrollIntoView({ block: "nearest" });
 }
 
 // It may have been restarted with another model, port or classifiers.
 async function describeServer() {
-  const get = (path, headers) => call(path, { headers }).catch(() => ({}));
-  grpcPort = (await get("assets/server.json")).grpcPort ?? grpcPort;
-  find("#model").textContent = (await get("health")).model ?? "The scorer is not serving";
-  const { classifiers = {} } = find("#key").value ? await get("v1/classifiers", authorised()) : {};
-  find("#classifiers").replaceChildren(...Object.keys(classifiers).map((name) => new Option(name, name)));
+  server = (await get("assets/server.json", "grpcPort")) ?? server;
+  find("#model").textContent = (await get("health", "model"))?.model ?? "The scorer is not serving";
+  const listed = find("#key").value ? await get("v1/classifiers", "classifiers", authorised()) : null;
+  classifiers = new Map(Object.entries(listed?.classifiers ?? {}));
+  find("#classifiers").replaceChildren(...[...classifiers.keys()].map((name) => new Option(name, name)));
+  showClassifiers();
 }
 
 const form = find("form");
@@ -193,5 +155,6 @@ const { state, format, cards } = remembered() ?? EXAMPLE;
 find("#state").value = state;
 find("#format").value = format;
 for (const card of cards) addCard(...card);
+changed();
 find("#key").focus();
 describeServer();
