@@ -15,6 +15,7 @@ from scorer_service.spelling import folded
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import (
     JSON_LINES,
+    ClassName,
     ReadOptions,
     Table,
     cell_text,
@@ -117,7 +118,8 @@ def read_labelled(
                 continue
             assert not isinstance(question, str)
             kept.questions.append(sent)
-            labels.append(Label(line, sent.id, question, value, in_table=questions is not None))
+            classes = value.names if isinstance(value, ClassName) else ()
+            labels.append(Label(line, sent.id, question, value, questions is not None, classes))
         if labels:
             requests.append((kept, request.state, labels))
     faults = [

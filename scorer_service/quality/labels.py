@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.spelling import folded
-from scorer_service.tables.table import ClassName
 
 YES_NO_LABELS = {
     **dict.fromkeys(("yes", "y", "true", "t", Decimal(1)), 0),
@@ -25,11 +24,12 @@ class Label(NamedTuple):
     question: Question
     value: object  # As the file has it.
     in_table: bool
+    classes: Sequence[str] = ()  # If the file holds a number, the names that it gives to numbers.
 
     def refused(self, reason: str) -> ValueError:
         shown = str(self.value)[:60]
-        if isinstance(self.value, ClassName):
-            names = str(self.value.names)[:200]
+        if self.classes:
+            names = str(self.classes)[:200]
             reason += (
                 f". The file's Hugging Face metadata names its numbers {names}. Ask a choice with "
                 "those options or a score with those levels, or rename the classes"

@@ -81,6 +81,8 @@ def _items(path: Path, encoding: str) -> Iterator[str]:
             where = f"{path}: row {count} of the array"
             if count > 1 and not cursor.takes(","):
                 raise SetupError(f"{where} has no comma before it, or the closing ] is missing")
+            if cursor.peek() == "]":
+                raise SetupError(f"{path}: remove the comma after the array's last row")
             if cursor.peek() != "{":
                 raise SetupError(f'{where} is not a JSON object, such as {{"text": "Hello"}}')
             try:

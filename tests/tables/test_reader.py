@@ -204,6 +204,7 @@ def test_a_json_array_is_read_row_by_row(tmp_path, indent):
         ("[]", "is empty"),
         ('[{"a": 1}, "b"]', "row 2 of the array is not a JSON object"),
         ('[{"a": 1}, {"a": ', "row 2 of the array is not one whole"),
+        ('[{"a": 1},]', "remove the comma"),
         ('[{"a": 1}', "closing ] is missing"),
         ('[{"a": 1}]\n[{"a": 2}]', "goes on after"),
         ('{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
