@@ -15,7 +15,8 @@ RUN pip install --no-cache-dir -c /src/constraints.txt "/src${EXTRA:+[$EXTRA]}"
 
 USER 10001
 WORKDIR /home/scorer
-ENV HF_HOME=/models SCORER_DATA_DIR=/data SCORER_HOST=0.0.0.0
+# Compiled GPU kernels stay on the volume too, so that only the first start waits for them.
+ENV HF_HOME=/models TRITON_CACHE_DIR=/models/triton SCORER_DATA_DIR=/data SCORER_HOST=0.0.0.0
 VOLUME ["/models", "/data"]
 EXPOSE 8000 50051
 # The first start downloads the model.

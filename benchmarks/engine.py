@@ -25,6 +25,7 @@ from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.models.hardware import (
     choose_device,
     choose_dtype,
+    divide_memory,
     hide_unusable_kernels,
     tune_host_memory,
 )
@@ -86,7 +87,8 @@ async def main(arguments: argparse.Namespace) -> None:
         stock = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
     tune_host_memory()
     speed_up(own := copy.deepcopy(stock))
-    runner = TreeRunner(HookedModel(own), cache_bytes=0)
+    runner = TreeRunner(HookedModel(own), *divide_memory(device, cache_bytes=0))
+    runner.pin((0,))  # As a server does. It shows the runner how large a kept node is.
     batch_tokens = arguments.batch_tokens or BATCH_TOKENS[device.type]
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{arguments.shape}, {hardware}, {dtype}")

@@ -27,6 +27,7 @@ from scorer_service.cli.common import (
     stop_signal,
 )
 from scorer_service.client.channel import Channel
+from scorer_service.errors import SetupError
 from scorer_service.rpc.server import serving
 from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import Settings, load_settings
@@ -58,11 +59,21 @@ def serve(
 async def _serve(
     settings: Settings, model: ServedModel, gate: Gate, key: str | None, with_rest: bool
 ) -> None:
+    from scorer_service.engine.device import cuda_is_lost  # It imports torch, which takes seconds.
+
+    lost = False
+
+    async def stop_if_cuda_is_lost() -> None:
+        nonlocal lost
+        if lost := await asyncio.to_thread(cuda_is_lost):
+            stop.set()
+
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(tracing.exporting("scorer"))
         await stack.enter_async_context(model.running())
         stop, registry = stop_signal(), listeners.start_telemetry()
-        scorer = await stack.enter_async_context(serving(model, gate, settings, registry))
+        listening = serving(model, gate, settings, registry, stop_if_cuda_is_lost)
+        scorer = await stack.enter_async_context(listening)
         lines = [f"gRPC on {join_address(settings.host, scorer.port)}"]
         lines += await stack.enter_async_context(listeners.exposing_metrics(settings, registry))
         if not key:
@@ -87,6 +98,8 @@ async def _serve(
         print("\n".join(lines), flush=True)
         await stop.wait()
         await scorer.drain()  # With the listeners still open, so that health checks see it.
+    if lost:
+        raise SetupError("CUDA had an error that only a new process clears; start the server again")
 
 
 def _curl_line(settings: Settings, port: int, model_id: str, key: str | None) -> str:

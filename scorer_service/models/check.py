@@ -1,14 +1,19 @@
 """Whether the tree gives what plain passes give, for this model, device and precision."""
 
+import contextlib
+import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from scorer_service.engine.contract import Prompt, PromptResult, TokenIds
+from scorer_service.engine.contract import Prompt, TokenIds
+from scorer_service.engine.device import forward_pass, has_bfloat16
 from scorer_service.engine.job import Job
+from scorer_service.engine.outputs import decoder_layers, to_host
 from scorer_service.engine.scheduler import Runner, run_alone
 
 # The others change their frequencies with the length of the prompt, so prefixes cannot be shared.
@@ -20,7 +25,9 @@ LONG_RANGE_SETTINGS = ("attention_chunk_size", "attn_temperature_tuning", "index
 # The error in the log-probabilities, as a share of their spread over the vocabulary.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.int8: 0.25}
 SAMPLED_TOKENS = 256
-CHUNK_TOKENS = 33  # One past a kernel's block, and it ends inside a branch.
+# Past a kernel's block, which has 32 tokens on a CPU and up to 256 on a GPU.
+CPU_STEM_TOKENS, GPU_STEM_TOKENS = 35, 291
+BRANCH_TOKENS, SPLIT_AT = 4, 6
 
 
 def why_unsupported(config: Any) -> str | None:
@@ -35,31 +42,83 @@ def why_unsupported(config: Any) -> str | None:
     return name and f"it sets {name}"
 
 
-def awkward_results(runner: Runner, vocabulary: int) -> list[PromptResult]:
-    """Siblings of one token and of several, a label prefix, and then a split of what was cached."""
-    rng = random.Random(0)
+class Check:
+    """Two texts with one stem. Every prompt is the start of one, so one plain pass scores all."""
 
-    def tokens(count: int) -> TokenIds:
-        return tuple(rng.choices(range(vocabulary), k=count))
+    def __init__(self, model: Any, dtype: torch.dtype | None = None) -> None:
+        """Takes the baseline, so `model` must be as transformers made it. It is left unchanged."""
+        rng, vocabulary = random.Random(0), range(model.config.get_text_config().vocab_size)
 
-    shared, labels = tokens(19), tuple((token,) for token in set(tokens(SAMPLED_TOKENS)))
-    prefixed = tuple(labels[0] + label for label in labels)
-    jobs = [
-        [Prompt(shared, tokens(9), labels), Prompt(shared, tokens(7), prefixed)],
-        [Prompt(shared[:6], tokens(2), labels), Prompt(shared, tokens(1), labels)],
-    ]
-    results = [r for prompts in jobs for r in run_alone(runner, Job(prompts, ""), CHUNK_TOKENS)]
-    runner.drop_cache()
-    return results
+        def tokens(count: int) -> TokenIds:
+            return tuple(rng.choices(vocabulary, k=count))
+
+        stem = tokens(CPU_STEM_TOKENS if model.device.type == "cpu" else GPU_STEM_TOKENS)
+        first, second = ((t, *tokens(BRANCH_TOKENS - 1)) for t in sorted(rng.sample(vocabulary, 2)))
+        self._sampled, prefix = list(set(tokens(SAMPLED_TOKENS))), tokens(1)
+        labels = tuple((token,) for token in self._sampled)
+        self._jobs = [
+            # One chunk has a long segment and its branches. It ends two tokens early, which
+            # leaves a chunk of single tokens: the end of a branch, and a label's prefix.
+            [Prompt(stem, first, labels), Prompt(stem, second, tuple(prefix + x for x in labels))],
+            [Prompt(stem, second[:1], labels)],  # One token alone, on what was cached.
+            # A split of what was cached, and both of its parts.
+            [
+                Prompt(stem[:SPLIT_AT], stem[SPLIT_AT : SPLIT_AT + 2], labels),
+                Prompt(stem, first[:2], labels),
+            ],
+        ]
+        self._chunk_tokens = len(stem + first + second + prefix) - 2
+        # torch's plain bf16 products are very slow on a CPU that has to emulate them.
+        emulated = not (has_bfloat16(model.device) or getattr(model, "is_quantized", False))
+        widens = model.dtype != torch.float32 and (dtype == torch.float32 or emulated)
+        with _in_float32(model) if widens else contextlib.nullcontext():
+            self._expected = self._plain_pass(model, [stem + x + prefix for x in (first, second)])
+
+    def why_different(self, runner: Runner, dtype: torch.dtype) -> str | None:
+        results = [
+            r for job in self._jobs for r in run_alone(runner, Job(job, ""), self._chunk_tokens)
+        ]
+        runner.drop_cache()
+        found = np.array([result.log_probs for result in results])
+        error = ((found - self._expected).std(1) / self._expected.std(1)).max()
+        if error <= TOLERANCES[dtype]:
+            return None
+        return f"its scores differ from those of plain passes, by {error:.1%} of their spread"
+
+    @forward_pass()
+    def _plain_pass(self, model: Any, texts: list[TokenIds]) -> Any:
+        """[prompts, labels], but for a constant in each row."""
+        read = [p.token_ids + p.labels[0][:-1] for job in self._jobs for p in job]
+        rows = [next(i for i, text in enumerate(texts) if text[: len(r)] == r) for r in read]
+        inputs, ends = (
+            torch.tensor(x, device=model.device) for x in (texts, [len(r) for r in read])
+        )
+        logits = model(input_ids=inputs, use_cache=False, logits_to_keep=ends - 1).logits
+        return to_host(logits[rows, list(range(len(read)))][:, self._sampled].float()).numpy()
 
 
-def why_different(
-    found: Sequence[PromptResult], expected: Sequence[PromptResult], dtype: torch.dtype
-) -> str | None:
-    error = max(
-        np.std(np.subtract(ours.log_probs, plain.log_probs)) / np.std(plain.log_probs)
-        for ours, plain in zip(found, expected, strict=True)
-    )
-    if error <= TOLERANCES[dtype]:
-        return None
-    return f"its scores differ from those of plain passes, by {error:.1%} of their spread"
+@contextlib.contextmanager
+def _in_float32(model: Any) -> Iterator[None]:
+    """Each layer is widened only while it runs, so that the model is never held twice."""
+
+    def tensors(module: nn.Module) -> set[Tensor]:
+        both = itertools.chain(module.parameters(), module.buffers())
+        return {tensor for tensor in both if tensor.is_floating_point()}
+
+    def widen(some: Iterable[Tensor], stack: contextlib.ExitStack) -> None:
+        for tensor in some:
+            stack.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = tensor.data.float()
+
+    layers = decoder_layers(model)
+    with contextlib.ExitStack() as whole, contextlib.ExitStack() as running:
+
+        def begin(layer: nn.Module, _inputs: object) -> None:
+            running.close()
+            with torch.inference_mode(False):  # A weight cannot take an inference tensor's data.
+                widen(tensors(layer), running)
+
+        widen(tensors(model) - tensors(layers), whole)
+        for layer in layers:
+            whole.enter_context(layer.register_forward_pre_hook(begin))
+        yield

@@ -9,21 +9,19 @@ import torch
 
 from scorer_service.engine.batching import BATCH_TOKENS
 from scorer_service.engine.contract import TokenIds
+from scorer_service.engine.device import cuda_is_lost
 from scorer_service.engine.hooks.attention import Unsupported
+from scorer_service.engine.hooks.kernels import unbind_fla
 from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.reference import ReferenceRunner
 from scorer_service.engine.scheduler import Runner, Scheduler
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
 from scorer_service.models import check, int8
-from scorer_service.models.hardware import tune_host_memory
+from scorer_service.models.hardware import CPU_CACHE_BYTES, divide_memory, tune_host_memory
 from scorer_service.models.speed_up import speed_up
 
 logger = logging.getLogger(__name__)
-
-CPU_CACHE_BYTES = 2**30
-# Of a GPU's free memory. The rest is for the requests that are running.
-GPU_CACHE_SHARE = 0.5
 
 
 def start_engine(
@@ -48,7 +46,7 @@ def start_engine(
             model, dtype, opening, in_int8
         )
     if isinstance(runner, TreeRunner):
-        runner.tree.cache_bytes = _default_cache(device) if cache_bytes is None else cache_bytes
+        runner.tree.cache_bytes, runner.chunk_size.most_bytes = divide_memory(device, cache_bytes)
         name = "tree"
     else:
         refuse_unless_auto(wanted, str(runner))
@@ -61,6 +59,7 @@ def start_engine(
             del model  # The attempt has altered it.
             gc.collect()
             model = load()
+        unbind_fla(model)  # The last resort must not need a kernel that may just have failed.
         widens = dtype == torch.float32 != model.dtype
         runner, name = ReferenceRunner(model.float() if widens else model), "reference"
     return Scheduler(runner, batch_tokens or BATCH_TOKENS[device.type]), name
@@ -77,26 +76,56 @@ def _checked_tree(
     model: Any, dtype: torch.dtype | None, opening: TokenIds, in_int8: bool
 ) -> TreeRunner | str:
     """Or why there is none."""
-    vocabulary = model.config.get_text_config().vocab_size
+    rebind_fla = unbind_fla(model)  # A kernel cannot be its own baseline.
     try:
+        baseline = check.Check(model, dtype)
         speed_up(model, dtype, int8.Int8Projection if in_int8 else None)
-        expected = check.awkward_results(ReferenceRunner(model), vocabulary)
-        runner = TreeRunner(HookedModel(model), CPU_CACHE_BYTES)
-        if opening:
-            runner.pin(opening)
-        if in_int8:  # After the opening: its first token is the one that 8 bits would harm most.
-            int8.quantise(model, len(opening))
-        found = check.awkward_results(runner, vocabulary)
-    except Unsupported as error:
+        hooked = HookedModel(model)
+    except Exception as error:
+        return _why_failed(error)
+
+    fastest, reasons = hooked.kernels, []
+    for kernels in fastest.steps_down():
+        hooked.kernels = kernels
+        if kernels.uses_fla:
+            rebind_fla()  # For the recurrent layers that run transformers' own code.
+        else:
+            unbind_fla(model)
+        if kernels.uses_fla and not reasons:
+            logger.info(
+                "compiling flash-linear-attention's kernels. The first start can take minutes; "
+                "later ones find them in Triton's cache"
+            )
+        runner = TreeRunner(hooked, CPU_CACHE_BYTES)
+        try:
+            if opening:
+                runner.pin(opening)
+            if in_int8:  # After the opening: its first token is the one that 8 bits harm most.
+                int8.quantise(model, len(opening))
+            reason = baseline.why_different(runner, torch.int8 if in_int8 else model.dtype)
+        except Exception as error:
+            reason = _why_failed(error)
+        if reason:
+            reasons.append(reason)
+            continue
+        if reasons:
+            logger.warning(
+                "the tree engine runs more slowly, without %s, because otherwise %s",
+                " and ".join(name for name in fastest.names if name not in kernels.names),
+                "; or ".join(dict.fromkeys(reasons)),
+            )
+        return runner
+    return reasons[-1]
+
+
+def _why_failed(error: Exception) -> str:
+    if isinstance(error, Unsupported):
         return str(error)
-    except Exception as error:  # The prompts are ours, so the message holds no user's text.
-        return f"its check failed with {type(error).__name__}: {str(error)[:300]}"
-    precision = torch.int8 if in_int8 else model.dtype
-    return check.why_different(found, expected, precision) or runner
-
-
-def _default_cache(device: torch.device) -> int:
-    if device.type == "cpu":
-        return CPU_CACHE_BYTES
-    torch.cuda.empty_cache()
-    return int(torch.cuda.mem_get_info(device)[0] * GPU_CACHE_SHARE)
+    # The prompts are ours, so the message holds no user's text.
+    cause = f"{type(error).__name__}: {str(error)[:300]}"
+    if cuda_is_lost():  # Nothing else can be tried in this process.
+        raise SetupError(
+            f"the start-up check left CUDA unusable, with {cause}\n"
+            "SCORER_ENGINE=reference does without the tree engine's kernels."
+        ) from error
+    return f"its check failed with {cause}"

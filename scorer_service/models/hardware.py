@@ -22,8 +22,14 @@ OMP_PAUSE_SOFT = 1
 # oneDNN keeps generated code for each shape that it meets. Its own limit lets that reach 650 MB.
 KEPT_KERNELS = 192
 GIB = 2**30
-# For a chunk's activations and logits, beside the weights.
+# The least that a GPU needs beside the weights and the cache, for the requests that are running.
 WORKING_BYTES = GIB
+CPU_CACHE_BYTES = CPU_CHUNK_BYTES = GIB
+# To suggest for a small card: tested models, largest first, with their numbers of weights.
+SMALL_MODELS = {
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": 1_711_376_384,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": 361_821_120,
+}
 USE_THE_CPU = "or set SCORER_DEVICE=cpu"
 
 
@@ -56,20 +62,50 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
         raise SetupError(
             "SCORER_DTYPE=int8 is for a CPU; set SCORER_DEVICE=cpu or SCORER_DTYPE=auto"
         )
+    if name == "bfloat16" and device.type == "cuda" and not has_bfloat16(device):
+        fitting = _model_that_fits(device, torch.float32)
+        raise SetupError(
+            f"{torch.cuda.get_device_name(device)} cannot compute in bfloat16. Set "
+            f"SCORER_DTYPE=auto, with a model that fits in float32{fitting}, {USE_THE_CPU}"
+        )
     if name in ("auto", "int8"):
         return torch.bfloat16 if has_bfloat16(device) else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
-def require_room(device: torch.device, weight_bytes: int, model: str) -> None:
+def require_room(device: torch.device, parameters: int, dtype: torch.dtype, model: str) -> None:
     if device.type != "cuda":
         return
-    free, needed = torch.cuda.mem_get_info(device)[0], weight_bytes + WORKING_BYTES
+    free, needed = torch.cuda.mem_get_info(device)[0], _needed_bytes(parameters, dtype)
     if needed > free:
+        why = "" if has_bfloat16(device) else " in float32, as this card has no bfloat16"
         raise SetupError(
-            f"{model} needs {needed / GIB:.1f} GiB, but {torch.cuda.get_device_name(device)} has "
-            f"{free / GIB:.1f} GiB free. Choose a smaller --model, {USE_THE_CPU}"
+            f"{model} needs {needed / GIB:.1f} GiB{why}, but {torch.cuda.get_device_name(device)} "
+            f"has {free / GIB:.1f} GiB free. Choose a smaller --model"
+            f"{_model_that_fits(device, dtype)}, {USE_THE_CPU}"
         )
+
+
+def divide_memory(device: torch.device, cache_bytes: int | None) -> tuple[int, int]:
+    """The bytes for the cache, unless they are given, and for one chunk. Call it after loading."""
+    if device.type == "cpu":
+        return CPU_CACHE_BYTES if cache_bytes is None else cache_bytes, CPU_CHUNK_BYTES
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info(device)[0]
+    if cache_bytes is None:
+        cache_bytes = max(min(free // 2, free - WORKING_BYTES), 0)
+    # The other half is for a chunk's logits, and for what unfinished requests have computed.
+    return cache_bytes, max(free - cache_bytes, WORKING_BYTES) // 2
+
+
+def _needed_bytes(parameters: int, dtype: torch.dtype) -> int:
+    return parameters * dtype.itemsize + WORKING_BYTES
+
+
+def _model_that_fits(device: torch.device, dtype: torch.dtype) -> str:
+    free = torch.cuda.mem_get_info(device)[0]
+    fitting = (name for name, size in SMALL_MODELS.items() if _needed_bytes(size, dtype) <= free)
+    return next((f", such as {name}" for name in fitting), "")
 
 
 def _check_card(device: torch.device) -> None:

@@ -20,6 +20,7 @@ from scorer_service.models import check, checkpoint, engines, hardware, int8, re
 from scorer_service.models.encoder import load_encoder
 from scorer_service.models.prompt_file import load_template
 from scorer_service.models.source import ModelSource, find_source
+from scorer_service.models.threads import follow_cpu_limit
 from scorer_service.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class LoadedModel(NamedTuple):
 
 
 def load(settings: Settings, encoder_for_fits: bool = False) -> LoadedModel:
+    follow_cpu_limit()
     loaded = _remote(settings) if settings.engine == "vllm" else _local(settings)
     own, traits = loaded.readouts.own, loaded.readouts.traits
     may_blend = settings.readout == "auto" and (settings.fits or not traits.keeps_balanced)
@@ -70,7 +72,7 @@ def _local(settings: Settings) -> LoadedModel:
     engines.refuse_unless_auto(settings.engine, check.why_unsupported(config.get_text_config()))
     parameters = checkpoint.count_parameters(config)
     if not (quantised := checkpoint.check_quantisation(source.checkpoint, config, device)):
-        hardware.require_room(device, parameters * dtype.itemsize, source.name)
+        hardware.require_room(device, parameters, dtype, source.name)
     as_stored = dtype == torch.float32 and not (
         quantised or source.adapter
     )  # The engine widens it.
@@ -154,6 +156,8 @@ def _remote(settings: Settings) -> LoadedModel:
 
 def _tokenizer(source: ModelSource, settings: Settings) -> Any:
     tokenizer = checkpoint.load_tokenizer(source.checkpoint, source.revision)
+    if source.adds_tokens_to(tokenizer):
+        tokenizer = checkpoint.load_tokenizer(str(source.adapter))
     if path := settings.chat_template:
         try:
             tokenizer.chat_template = path.read_text("utf-8-sig")

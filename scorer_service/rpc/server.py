@@ -48,7 +48,11 @@ class Listener(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def serving(
-    model: ServedModel, gate: Gate, settings: Settings, registry: CollectorRegistry | None = None
+    model: ServedModel,
+    gate: Gate,
+    settings: Settings,
+    registry: CollectorRegistry | None = None,
+    on_failed_probe: Callable[[], Awaitable[None]] | None = None,
 ) -> AsyncIterator[Listener]:
     """Listen while the context is open."""
     standard_health = health.aio.HealthServicer()
@@ -58,7 +62,7 @@ async def serving(
         for name in ("", SERVICE_NAME):
             await standard_health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
-    readiness = Readiness(model.probe, announce)
+    readiness = Readiness(model.probe, announce, on_failed_probe)
     pipeline = Pipeline(model, gate, readiness, settings)
     telemetry = Telemetry(registry or CollectorRegistry())
     telemetry.watch("serving", "1 while requests are accepted.", lambda: readiness.serving)

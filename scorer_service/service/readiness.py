@@ -15,10 +15,14 @@ PROBE_EVERY_S = 1
 
 class Readiness:
     def __init__(
-        self, probe: Callable[[], Awaitable[None]], announce: Callable[[bool], Awaitable[None]]
+        self,
+        probe: Callable[[], Awaitable[None]],
+        announce: Callable[[bool], Awaitable[None]],
+        on_failed_probe: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._probe = probe
         self._announce = announce
+        self._on_failed_probe = on_failed_probe
         self._broken = self._draining = False
         self._checking: asyncio.Task[None] | None = None
         self._idle = asyncio.Event()
@@ -72,4 +76,6 @@ class Readiness:
                 await self._announce(self.serving)
             if not broken:
                 return
+            if self._on_failed_probe:
+                await self._on_failed_probe()
             await asyncio.sleep(PROBE_EVERY_S)

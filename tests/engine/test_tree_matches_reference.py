@@ -14,7 +14,8 @@ import torch
 from scorer_service.engine.contract import Prompt, Tap
 from scorer_service.engine.hooks import packed_attention
 from scorer_service.engine.hooks.delta_rule import torch_delta_rule
-from scorer_service.engine.hooks.model import HookedModel, Kernels
+from scorer_service.engine.hooks.kernels import Kernels
+from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.job import Job
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.models import speed_up
@@ -92,10 +93,16 @@ def test_the_packed_form_of_attention(family, monkeypatch):
     assert kernel.called
 
 
-def check_random_trees(family, seed, device, kernels=None):
+@pytest.mark.parametrize(("family", "chunk_bytes"), [("llama", 0), ("qwen3.5", 150_000)])
+def test_work_that_is_cut_to_fit_in_memory(family, chunk_bytes):
+    check_random_trees(family, 2, "cpu", chunk_bytes=chunk_bytes)
+
+
+def check_random_trees(family, seed, device, kernels=None, chunk_bytes=2**30):
     rng = random.Random(seed)
     cache_bytes = [0, 40_000, 150_000, 2**24][seed]
     tree = tree_runner(model_of(family), cache_bytes, torch.device(device), kernels)
+    tree.chunk_size.most_bytes = chunk_bytes
     reference = reference_runner(model_of(family))
     stems = [tokens(rng, length) for length in (3, 40, 150)]
     arrivals = [Job(random_prompts(rng, stems), rng.choice("aab")) for _ in range(14)]

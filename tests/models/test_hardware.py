@@ -1,14 +1,20 @@
 """What a GPU can lack. torch's answers about the card are scripted."""
 
+import io
+import os
 import sys
 import warnings
 from unittest.mock import patch
 
 import pytest
 import torch
+from joblib.externals.loky.backend import context
+from transformers import AutoConfig
 
+from benchmarks.engine import SHAPES
+from benchmarks.gpu_memory import CASES, peak_bytes
 from scorer_service.errors import SetupError
-from scorer_service.models import checkpoint, hardware
+from scorer_service.models import checkpoint, hardware, loading
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
 from tests.servers import MODEL
@@ -48,6 +54,63 @@ def test_an_unfit_card_is_named_before_the_weights_download(card, monkeypatch, t
     monkeypatch.delattr(checkpoint, "load_weights")
     with pytest.raises(SetupError, match=f"{words}.*SCORER_DEVICE=cpu"):
         load_model(Settings(model=MODEL))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "free_gib", "words"),
+    [
+        ("auto", 14.6, "needs 16.7 GiB in float32, .* such as HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+        ("auto", 5, "such as HuggingFaceTB/SmolLM2-360M-Instruct"),
+        ("bfloat16", 14.6, "cannot compute in bfloat16.* such as HuggingFaceTB/SmolLM2-1.7B"),
+    ],
+)
+def test_a_card_without_bfloat16_is_told_which_model_fits(
+    card, monkeypatch, dtype, free_gib, words
+):
+    card((7, 5), int(free_gib * 2**30))
+    config = AutoConfig.for_model(**SHAPES["qwen3.5-4b"], tie_word_embeddings=True)
+    monkeypatch.setattr(checkpoint, "load_config", lambda *_: config)
+    monkeypatch.delattr(checkpoint, "load_weights")
+    with pytest.raises(SetupError, match=words):
+        load_model(Settings(model=MODEL, dtype=dtype))
+
+
+def test_128_short_requests_fit_the_room_that_start_up_asks_for(card):
+    free = hardware.WORKING_BYTES + 2**28  # A little more, so that there is a cache to fill.
+    card(free_bytes=free)
+    cache_bytes, chunk_bytes = hardware.divide_memory(torch.device("cuda"), None)
+    assert (
+        0
+        < cache_bytes
+        < peak_bytes("qwen3.5-4b", CASES["128 short"], cache_bytes, chunk_bytes)
+        < free
+    )
+
+
+@pytest.mark.parametrize(
+    ("files", "asked", "threads"),
+    [
+        ({"cpu.max": "100000 100000"}, "", [1]),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, "", [1]),
+        ({"cpu.max": "100000 100000"}, "2", []),
+        ({"cpu.max": "max 100000"}, "", []),
+    ],
+)
+def test_threads_follow_a_containers_limit_unless_they_are_set(monkeypatch, files, asked, threads):
+    files, chosen = {f"/sys/fs/cgroup/{name}": text for name, text in files.items()}, []
+    exists = os.path.exists
+    monkeypatch.setattr(
+        os.path, "exists", lambda p: p in files if "cgroup" in str(p) else exists(p)
+    )
+    monkeypatch.setattr(context, "open", lambda path: io.StringIO(files[path]), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    with pytest.raises(SetupError, match="cuda:99"):  # Which spares this test the loading.
+        loading.load(Settings(model=MODEL, device="cuda:99"))
+    assert chosen == threads
 
 
 def test_an_old_driver_is_named(monkeypatch, caplog):

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import importlib.util
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,26 +13,17 @@ from scorer_service.engine.contract import Tap
 from scorer_service.engine.hooks import attention
 from scorer_service.engine.hooks.context import Context
 from scorer_service.engine.hooks.delta_net import Levels, PackedDeltaNet, is_delta_net
-from scorer_service.engine.hooks.delta_rule import DeltaRule, fla_delta_rule, torch_delta_rule
 from scorer_service.engine.hooks.dense import GatedMlp, RmsNorm, replace_modules
+from scorer_service.engine.hooks.kernels import Kernels as Kernels
 from scorer_service.engine.hooks.recurrent import Branching, is_recurrent
 from scorer_service.engine.job import Lookup
 from scorer_service.engine.outputs import decoder_layers, give_logits_in_float32, tapping, to_host
 from scorer_service.engine.tree.chunk import Chunk
 from scorer_service.engine.tree.runner import ChunkResult
 
-CPU_LOGITS, GPU_LOGITS = 2**25, 2**27  # The most that are held at once.
-
-
-class Kernels(NamedTuple):
-    packed_attention: bool
-    delta_rule: DeltaRule
-
-    @classmethod
-    def for_model(cls, model: Any) -> "Kernels":
-        packed = model.device.type == "cuda" and model.dtype == torch.bfloat16
-        has_fla = packed and importlib.util.find_spec("fla")
-        return cls(packed, fla_delta_rule if has_fla else torch_delta_rule)
+LOGIT_BYTES = 2**28  # The most for one chunk. Each logit is held twice, in fp32.
+# A layer holds up to about eight fp32 copies of its widest activation.
+BYTES_PER_CHANNEL = 32
 
 
 class _DeepEnough(Exception):
@@ -44,11 +34,13 @@ class HookedModel:
     def __init__(self, model: Any, kernels: Kernels | None = None) -> None:
         """Alters the model, which then runs only through this object."""
         self._model, self._device, self._dtype = model, model.device, model.dtype
-        self._kernels = kernels or Kernels.for_model(model)
+        self.kernels = kernels or Kernels.for_model(model)  # They may change between chunks.
         layers = decoder_layers(model)
         self.layers = len(layers)
-        most_logits = CPU_LOGITS if self._device.type == "cpu" else GPU_LOGITS
-        self.most_lookups = most_logits // model.config.get_text_config().vocab_size
+        config = model.config.get_text_config()
+        self.most_lookups = LOGIT_BYTES // (8 * config.vocab_size)
+        widths = (getattr(module, "out_features", 0) for module in layers.modules())
+        self.activation_bytes = BYTES_PER_CHANNEL * max(4 * config.hidden_size, *widths)
         self._last_mlps = [mlp for mlp in layers[-1].children() if isinstance(mlp, GatedMlp)]
         give_logits_in_float32(model)
         attention.install(model)
@@ -100,7 +92,7 @@ class HookedModel:
                 position_ids=positions,
                 use_cache=False,
                 logits_to_keep=context.send(logit_rows),
-                tree_attention=attention.TreeAttention(context, self._kernels.packed_attention),
+                tree_attention=attention.TreeAttention(context, self.kernels.packed_attention),
             ).logits
         finally:
             del self._chunk, self._levels  # They hold the chunk's tensors.
@@ -108,7 +100,9 @@ class HookedModel:
 
     def _branching(self, module: nn.Module) -> nn.Module | None:
         if is_delta_net(module):
-            return PackedDeltaNet(module, self._kernels.delta_rule, lambda n: self._levels(n))
+            return PackedDeltaNet(
+                module, lambda *x: self.kernels.delta_rule(*x), lambda n: self._levels(n)
+            )
         if is_recurrent(module):
             return Branching(module, self._model.config, lambda: self._chunk)
         return None

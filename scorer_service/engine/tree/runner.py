@@ -1,6 +1,7 @@
 """Runs jobs on the prefix tree, a chunk at a time."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol
@@ -11,6 +12,7 @@ from scorer_service.engine.contract import Prompt, Tap, TokenIds, Vector
 from scorer_service.engine.device import forward_pass
 from scorer_service.engine.job import Job, Lookup
 from scorer_service.engine.tree.chunk import Chunk, plan_tokens
+from scorer_service.engine.tree.chunk_size import ChunkSize
 from scorer_service.engine.tree.memory import Memory
 from scorer_service.engine.tree.prefix_tree import Node, PrefixTree
 
@@ -24,16 +26,18 @@ class ChunkResult(NamedTuple):
 class ChunkModel(Protocol):
     layers: int
     most_lookups: int  # In one chunk. Each holds the logits of the whole vocabulary.
+    activation_bytes: int  # About the most that a layer holds for each token while it runs.
 
     def __call__(self, chunk: Chunk) -> ChunkResult:
         """Also fills in the kept segments' carries. Raises on a value that is not finite."""
 
 
 class TreeRunner:
-    def __init__(self, model: ChunkModel, cache_bytes: int) -> None:
+    def __init__(self, model: ChunkModel, cache_bytes: int, chunk_bytes: float = math.inf) -> None:
         self.model = model
         self.layers = model.layers
         self.tree = PrefixTree(cache_bytes)
+        self.chunk_size = ChunkSize(chunk_bytes, model.most_lookups, model.activation_bytes)
         self._targets: dict[Job, deque[Node]] = {}
 
     def admit(self, job: Job) -> None:
@@ -55,13 +59,12 @@ class TreeRunner:
 
     def run(self, shares: Mapping[Job, int]) -> None:
         lengths: dict[Node, int] = {}
-        lookups_each = max(self.model.most_lookups // len(shares), 1)
-        planned = {
-            job: plan_tokens(itertools.islice(self._open(job), lookups_each), share, lengths)
-            for job, share in shares.items()
-        }
+        planned = {job: plan_tokens(self._open(job), n, lengths) for job, n in shares.items()}
+        # Job after job, so that however many chunks this takes, few jobs are left half done.
         for depth in sorted({node.depth for node in lengths}):
-            self._run_chunk(Chunk({node: n for node, n in lengths.items() if node.depth == depth}))
+            left = {node: n for node, n in lengths.items() if node.depth == depth}
+            while left:
+                self._run_chunk(self.chunk_size.take_chunk(left))
         for job, tokens in planned.items():
             job.trace.computed_tokens += tokens
 
@@ -85,6 +88,8 @@ class TreeRunner:
         # Nothing below can fail, so a chunk takes effect whole or not at all.
         for segment, piece in zip(chunk.kept, result.pieces, strict=True):
             segment.node.memory = Memory([*segment.node.memory.pieces, piece], segment.carries)
+        if chunk.kept:
+            self.chunk_size.measure(chunk.kept[0].node.memory)
         for lookup, log_probs in result.log_probs.items():
             lookup.log_probs = log_probs
         for (lookup, tap), part in result.pooled.items():
