@@ -13,11 +13,13 @@ from scorer_service.tables.table import ClassName, Unreadable, cell_text, plain_
 LISTS = pa.ListScalar, pa.LargeListScalar, pa.FixedSizeListScalar
 # Up to this many decimals, zeros at the end are meant, as in 12.50. More are a default's padding.
 MEANT_DECIMALS = 4
+# pandas stores a period as a count of these from 1970.
+PERIOD_UNITS = {"period[Y-DEC]": "Y", "period[M]": "M", "period[D]": "D", "period[h]": "h"}
 NO_CLASS = -1  # Hugging Face's mark for a row with no label.
 
 
 def arrow_cell(value: Any, feature: Any = None) -> object:
-    """`feature` is Hugging Face's description of the column, if the file has one."""
+    """`feature` is Hugging Face's description of the column, or else pandas' name for its type."""
     cell = _converted(value, feature)
     if isinstance(cell, dict | list) and (inner := unreadable_in(cell)):
         return Unreadable(cell_text(cell), inner.problem)
@@ -38,6 +40,10 @@ def _converted(value: Any, feature: Any) -> object:
         return {key: _converted(item, _part(feature, key)) for key, item in value.items()}
     if _part(feature, "_type") == "ClassLabel" and pa.types.is_integer(value.type):
         return _class_name(value.as_py(), feature.get("names"))
+    if isinstance(feature, str) and feature in PERIOD_UNITS:
+        count = (value.value if isinstance(value, pa.ExtensionScalar) else value).as_py()
+        if isinstance(count, int):
+            return str(np.array(count).astype(f"datetime64[{PERIOD_UNITS[feature]}]"))
     if pa.types.is_floating(value.type):
         return _float(value.as_py(), value.type.bit_width)
     if pa.types.is_decimal(value.type):

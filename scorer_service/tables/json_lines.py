@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from scorer_service.tables.table import (
 )
 
 CHUNK_CHARS = 2**16
+LONGEST_INTEGER = sys.int_info.default_max_str_digits
 SPACE = re.compile(r"[\s\ufeff]*")
 LINE_BREAK = re.compile(r"[\r\n]\s*")  # No JSON string holds one.
 
@@ -101,7 +103,7 @@ class _Cursor:
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._place = file, "", 0
-        self._decoder = json.JSONDecoder()
+        self._decoder = json.JSONDecoder(parse_int=str)
 
     def peek(self) -> str:
         """The next character that is no space. Empty at the end."""
@@ -144,6 +146,7 @@ def _cell_by_cell(text: str) -> dict[str, object]:
     cells: dict[str, object] = json.loads(
         text,
         parse_constant=lambda word: None if word == "NaN" else word,
+        parse_int=lambda digits: int(digits) if len(digits) < LONGEST_INTEGER else digits,
         object_pairs_hook=_without_doubts,
     )
     return cells

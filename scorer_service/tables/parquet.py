@@ -28,7 +28,9 @@ Written = tuple[Row, Mapping[str, object]]
 def open_parquet(path: Path, options: ReadOptions) -> Table:
     parts = ParquetParts(path)
     names = parts.schema.names
-    features = [parts.features.get(name) for name in names]
+    described = (parts.schema.pandas_metadata or {}).get("columns", ())
+    pandas_types = {column.get("field_name"): column.get("numpy_type") for column in described}
+    features = [parts.features.get(name, pandas_types.get(name)) for name in names]
     index = [name for name in names if name.startswith(UNNAMED_INDEX) or name == parts.range_index]
     if not (titles := {name: name for name in names if name not in index}):
         raise SetupError(f"{path} has an index, but no column")

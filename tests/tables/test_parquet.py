@@ -84,6 +84,11 @@ def test_a_pandas_index_is_copied_but_is_not_the_text(tmp_path, index):
     )
 
 
+def test_a_pandas_month_is_no_count_of_months(tmp_path):
+    pd.DataFrame({"month": [pd.Period("2026-03")]}).to_parquet(path := tmp_path / "a.parquet")
+    assert cells(path) == cells(copied(path, "b.parquet")) == [{"month": "2026-03"}]
+
+
 def test_the_default_index_adds_no_column(tmp_path):
     pd.DataFrame({"text": ["a"]}).to_parquet(path := tmp_path / "a.parquet")
     assert copied(path, "b.csv").read_text().split() == ["text,n", "a,1"]

@@ -233,6 +233,11 @@ def test_quotes_are_escaped_by_backslashes_only_where_doubling_does_not_fit(tmp_
     ]
 
 
+@pytest.mark.parametrize("form", ["%s", "[%s]"])
+def test_a_number_too_long_for_python_keeps_its_digits(tmp_path, form):
+    assert cells_of(tmp_path / "a.json", form % f'{{"n": {"9" * 5000}}}') == [["9" * 5000]]
+
+
 def test_the_only_sheet_with_the_named_column_is_read(tmp_path):
     workbook = openpyxl.Workbook()
     workbook.active.append(["Exported in March"])
