@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from scorer_service.engine.contract import TokenIds, Vector
+from scorer_service.engine.contract import Tap, TokenIds, Vector
 from scorer_service.engine.device import forward_pass
 from scorer_service.engine.job import Job, Lookup
 from scorer_service.engine.outputs import to_host
@@ -21,13 +21,13 @@ class EncoderRunner:
     def __init__(self, model: Any, cached_vectors: int) -> None:
         self._model, self._cached_vectors = model, cached_vectors
         self._pass_tokens = PASS_TOKENS * (1 if model.device.type == "cpu" else 64)
-        self._cache = OrderedDict[tuple[str, TokenIds], Vector]()
+        self._cache = OrderedDict[tuple[str, TokenIds, Tap], Vector]()
         self._waiting: dict[Job, list[tuple[TokenIds, Lookup]]] = {}
 
     def admit(self, job: Job) -> None:
         self._waiting[job] = []
         for prompt, lookups in zip(job.prompts, job.lookups, strict=True):
-            if (key := (job.namespace, prompt.own)) in self._cache:
+            if (key := (job.namespace, prompt.own, prompt.taps[0])) in self._cache:
                 self._cache.move_to_end(key)
                 lookups[()].pooled[prompt.taps[0]] = self._cache[key]
             else:
@@ -37,18 +37,18 @@ class EncoderRunner:
         return sum(len(ids) for ids, lookup in self._waiting[job] if not lookup.pooled)
 
     def run(self, shares: Mapping[Job, int]) -> None:
-        taken: dict[tuple[str, TokenIds], list[Lookup]] = {}
+        taken: dict[tuple[str, TokenIds, Tap], list[Lookup]] = {}
         for job, share in shares.items():
             for ids, lookup in self._waiting[job]:
                 if share > 0 and not lookup.pooled:
-                    taken.setdefault((job.namespace, ids), []).append(lookup)
+                    taken.setdefault((job.namespace, ids, lookup.taps[0]), []).append(lookup)
                     share -= len(ids)
         keys = sorted(taken, key=lambda key: len(key[1]), reverse=True)
         while keys:
             count = max(self._pass_tokens // len(keys[0][1]), 1)
             batch, keys = keys[:count], keys[count:]
-            for key, hidden in zip(batch, self._encode([ids for _, ids in batch]), strict=True):
-                [tap] = taken[key][0].taps
+            for key, hidden in zip(batch, self._encode([ids for _, ids, _ in batch]), strict=True):
+                tap = key[2]
                 self._cache[key] = hidden[tap.start : tap.stop].mean(0)
                 for lookup in taken[key]:
                     lookup.pooled[tap] = self._cache[key]

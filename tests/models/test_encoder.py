@@ -104,3 +104,12 @@ def test_a_fit_keeps_the_vectors_that_it_was_made_with(tmp_path, model):
 
 def test_the_default_encoder_has_the_digest_that_stored_fits_name(blending):
     assert blending.evaluator.readouts.encoder.digest == "01468bc6284ee168 mean 128"
+
+
+def test_the_same_tokens_pooled_in_two_ways_give_two_vectors(tmp_path):
+    encoder = encoder_in(tmp_path, "query: ", include_prompt=False)
+    prepared, bare = encoder.windows("late"), encoder.unprepared.windows("query: late")
+    for _ in "computed", "cached":
+        results = results_of(encoder, prepared + bare)
+        assert vector_of(prepared, results) == expected("query : late", slice(3, None))
+        assert vector_of(bare, results) == expected("query : late")
