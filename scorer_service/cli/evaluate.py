@@ -41,7 +41,7 @@ class _Run(NamedTuple):
 
 
 def evaluate(
-    data: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help=labelled.DATA_HELP)],
+    data: Annotated[Path, typer.Argument(exists=True, help=labelled.DATA_HELP)],
     questions: labelled.QuestionsOption = None,
     column: files.ColumnOption = None,
     corrected: labelled.CorrectedOption = False,

@@ -26,9 +26,7 @@ MOST_UNLABELLED_ROWS = 1000
 
 
 def fit(
-    data: Annotated[
-        list[Path], typer.Argument(exists=True, dir_okay=False, help=labelled.DATA_HELP)
-    ],
+    data: Annotated[list[Path], typer.Argument(exists=True, help=labelled.DATA_HELP)],
     out: Annotated[
         Path, typer.Option(metavar="DIR", file_okay=False, help="The folder of classifiers.")
     ],
