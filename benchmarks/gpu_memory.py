@@ -34,7 +34,7 @@ class PeakMemory(Counting):
     held = peak = 0
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages = weakref.WeakSet[torch.UntypedStorage]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,7 +67,7 @@ def peak_bytes(shape: str, case: Workload, cache_bytes: int, chunk_bytes: float)
     with Counting():  # type: ignore[no-untyped-call]
         runner.pin((0,))
     runner.tree.cache_bytes = cache_bytes
-    with PeakMemory() as memory:
+    with (memory := PeakMemory()):
         run_together(runner, requests, BATCH_TOKENS["cuda"])
     return memory.peak
 

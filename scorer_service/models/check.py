@@ -1,6 +1,7 @@
 """Whether the tree gives what plain passes give, for this model, device and precision."""
 
 import contextlib
+import functools
 import itertools
 import random
 from collections.abc import Iterable, Iterator
@@ -26,7 +27,7 @@ LONG_RANGE_SETTINGS = ("attention_chunk_size", "attn_temperature_tuning", "index
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.int8: 0.25}
 SAMPLED_TOKENS = 256
 # Past a kernel's block, which has 32 tokens on a CPU and up to 256 on a GPU.
-CPU_STEM_TOKENS, GPU_STEM_TOKENS = 35, 291
+CPU_STEM_TOKENS, GPU_STEM_TOKENS = 36, 292
 BRANCH_TOKENS, SPLIT_AT = 4, 6
 
 
@@ -56,15 +57,18 @@ class Check:
         first, second = ((t, *tokens(BRANCH_TOKENS - 1)) for t in sorted(rng.sample(vocabulary, 2)))
         self._sampled, prefix = list(set(tokens(SAMPLED_TOKENS))), tokens(1)
         labels = tuple((token,) for token in self._sampled)
+        self.sample = Prompt((), stem, labels)  # For a pass whose results do not matter.
+        self.opening = stem[:1]  # Public, so that a runner can pin it.
+        prompt = functools.partial(Prompt, public=len(self.opening))
         self._jobs = [
             # One chunk has a long segment and its branches. It ends two tokens early, which
             # leaves a chunk of single tokens: the end of a branch, and a label's prefix.
-            [Prompt(stem, first, labels), Prompt(stem, second, tuple(prefix + x for x in labels))],
-            [Prompt(stem, second[:1], labels)],  # One token alone, on what was cached.
+            [prompt(stem, first, labels), prompt(stem, second, tuple(prefix + x for x in labels))],
+            [prompt(stem, second[:1], labels)],  # One token alone, on what was cached.
             # A split of what was cached, and both of its parts.
             [
-                Prompt(stem[:SPLIT_AT], stem[SPLIT_AT : SPLIT_AT + 2], labels),
-                Prompt(stem, first[:2], labels),
+                prompt(stem[:SPLIT_AT], stem[SPLIT_AT : SPLIT_AT + 2], labels),
+                prompt(stem, first[:2], labels),
             ],
         ]
         self._chunk_tokens = len(stem + first + second + prefix) - 2

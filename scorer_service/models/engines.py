@@ -13,8 +13,9 @@ from scorer_service.engine.device import cuda_is_lost
 from scorer_service.engine.hooks.attention import Unsupported
 from scorer_service.engine.hooks.kernels import unbind_fla
 from scorer_service.engine.hooks.model import HookedModel
+from scorer_service.engine.job import Job
 from scorer_service.engine.reference import ReferenceRunner
-from scorer_service.engine.scheduler import Runner, Scheduler
+from scorer_service.engine.scheduler import Runner, Scheduler, run_alone
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
 from scorer_service.models import check, int8
@@ -84,7 +85,7 @@ def _checked_tree(
     except Exception as error:
         return _why_failed(error)
 
-    fastest, reasons = hooked.kernels, []
+    fastest, reasons = hooked.kernels, list[str]()
     for kernels in fastest.steps_down():
         hooked.kernels = kernels
         if kernels.uses_fla:
@@ -98,10 +99,15 @@ def _checked_tree(
             )
         runner = TreeRunner(hooked, CPU_CACHE_BYTES)
         try:
+            if in_int8:  # As for real prompts, the first token is computed before quantising.
+                runner.pin(baseline.opening)
             if opening:
                 runner.pin(opening)
             if in_int8:  # After the opening: its first token is the one that 8 bits harm most.
-                int8.quantise(model, len(opening))
+                tokens = len(opening)
+                if tokens < int8.FEWEST_SAMPLE_TOKENS:
+                    run_alone(runner, Job([baseline.sample], ""), tokens := baseline.sample.length)
+                int8.quantise(model, tokens)
             reason = baseline.why_different(runner, torch.int8 if in_int8 else model.dtype)
         except Exception as error:
             reason = _why_failed(error)

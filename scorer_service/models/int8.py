@@ -17,6 +17,7 @@ from scorer_service.errors import SetupError
 
 ROTATED_CHANNELS = 64
 PAIR = torch.tensor([[1.0, 1.0], [1.0, -1.0]])  # Its Kronecker powers are Hadamard matrices.
+FEWEST_SAMPLE_TOKENS = 3  # The first is left out, and a spread needs two.
 ZERO = 128  # The kernel takes unsigned inputs.
 
 

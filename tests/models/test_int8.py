@@ -9,6 +9,7 @@ from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
 from scorer_service.models import hardware, int8
+from scorer_service.models.engines import start_engine
 from scorer_service.models.speed_up import speed_up
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
@@ -39,6 +40,13 @@ def test_int8_stays_near_float32(family):
     [found] = run_job(runner, prompts)
     found, expected = (torch.tensor(result.log_probs).softmax(0) for result in (found, expected))
     assert 0 < (found - expected).abs().max() < 0.06
+
+
+@pytest.mark.parametrize("opening", [(), (5,)])
+def test_int8_starts_with_an_opening_too_short_to_show_the_channels_sizes(opening):
+    model = tiny_model("llama")
+    assert start_engine("tree", lambda: model, opening=opening, in_int8=True)[1] == "tree"
+    assert model.model.layers[0].self_attn.q_proj._product
 
 
 def test_a_real_model_gives_the_same_answers_under_another_fingerprint(model, real):
