@@ -16,7 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.engine import SHAPES, run_together
 from benchmarks.workloads import WORKLOADS, Workload, random_prompts
 from scorer_service.engine.batching import BATCH_TOKENS
-from scorer_service.engine.hooks.model import HookedModel, Kernels
+from scorer_service.engine.hooks.kernels import Kernels
+from scorer_service.engine.hooks.model import HookedModel
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.models.speed_up import speed_up
 

@@ -14,7 +14,7 @@ from scorer_service.engine.hooks import attention
 from scorer_service.engine.hooks.context import Context
 from scorer_service.engine.hooks.delta_net import Levels, PackedDeltaNet, is_delta_net
 from scorer_service.engine.hooks.dense import GatedMlp, RmsNorm, replace_modules
-from scorer_service.engine.hooks.kernels import Kernels as Kernels
+from scorer_service.engine.hooks.kernels import Kernels
 from scorer_service.engine.hooks.recurrent import Branching, is_recurrent
 from scorer_service.engine.job import Lookup
 from scorer_service.engine.outputs import decoder_layers, give_logits_in_float32, tapping, to_host
