@@ -21,8 +21,9 @@ logger = logging.getLogger(__name__)
 
 # A job that runs out of memory in chunks this small has no room for its own keys and values.
 SMALLEST_CHUNK_TOKENS = 16
-# Chunks that had to shrink double again after so long, as what filled the memory may have gone.
-REGROW_AFTER_S = 300
+# Chunks that had to shrink double again after a while, as what filled the memory may have gone.
+# That while doubles at each failure.
+SHORTEST_REGROW_S, LONGEST_REGROW_S = 5, 300
 
 
 class Runner(Protocol):
@@ -66,7 +67,7 @@ class Scheduler:
         self._runner = runner
         self.layers = runner.layers
         self._batch_tokens = self._chunk_tokens = batch_tokens
-        self._resized_at = 0.0
+        self._resized_at, self._regrow_s = 0.0, SHORTEST_REGROW_S
         self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._remaining: dict[Job, int] = {}  # Oldest first, with the tokens that each needs.
         self.thread = thread or DeviceThread()
@@ -103,8 +104,7 @@ class Scheduler:
         return set(map(_party, self._remaining))
 
     def run_chunk(self, parties: Collection[Party]) -> Counter[Party]:
-        if time.monotonic() - self._resized_at > REGROW_AFTER_S:
-            self._resize(2 * self._chunk_tokens)
+        self._regrow()
         remaining = {job: n for job, n in self._remaining.items() if _party(job) in parties}
         neglected = min(remaining, key=lambda job: job.waiting_since)
         shares, given = share_chunk(remaining, self._chunk_tokens, neglected), Counter[Party]()
@@ -144,6 +144,12 @@ class Scheduler:
                 job.future.set_result(outcome)
         self._runner.release(job)
 
+    def _regrow(self) -> None:
+        if doublings := int((time.monotonic() - self._resized_at) / self._regrow_s):
+            if self._chunk_tokens == self._batch_tokens:
+                self._regrow_s = SHORTEST_REGROW_S
+            self._resize(self._chunk_tokens << min(doublings, 32))
+
     def _resize(self, chunk_tokens: int) -> None:
         self._chunk_tokens = min(chunk_tokens, self._batch_tokens)
         self._resized_at = time.monotonic()
@@ -164,6 +170,7 @@ class Scheduler:
             self._runner.drop_cache()
             if self._chunk_tokens > SMALLEST_CHUNK_TOKENS:
                 self._resize(max(tokens // 2, SMALLEST_CHUNK_TOKENS))
+                self._regrow_s = min(2 * self._regrow_s, LONGEST_REGROW_S)
                 return
         if len(shares) > 1:  # Alone, only the job at fault fails again.
             for job, share in shares.items():

@@ -16,7 +16,7 @@ from scorer_service.judging.sandbox_worker import MOST_CPU_S, Refusal, RenderErr
 
 
 class Sandbox:
-    """Its process starts on demand, and ends with its input: at `close`, or with this process."""
+    """Its process starts on demand, and ends at `close` or with this process."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
@@ -29,10 +29,15 @@ class Sandbox:
             if not self._process or self._process.poll() is not None:
                 self._process = _start_worker()
             assert self._process.stdout
-            with contextlib.suppress(BrokenPipeError):
-                print(job, file=self._process.stdin, flush=True)
-            if not (line := self._process.stdout.readline()):
-                self._process.wait()
+            line = ""
+            try:
+                with contextlib.suppress(BrokenPipeError):
+                    print(job, file=self._process.stdin, flush=True)
+                    line = self._process.stdout.readline()
+            finally:
+                if not line:  # After a Ctrl-C too, or the next job would get this one's reply.
+                    self._stop()
+            if not line:
                 raise RenderError(f"it took more than {MOST_CPU_S} seconds to render")
         reply: list[str] | dict[str, Any] = json.loads(line)
         if isinstance(reply, dict):
@@ -41,9 +46,13 @@ class Sandbox:
 
     def close(self) -> None:
         with self._lock:
-            if process := self._process:
-                self._process = None
-                process.communicate()
+            self._stop()
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()  # Closing its input would not do, as a forked child holds that open.
+            process.communicate()
 
 
 def _start_worker() -> "subprocess.Popen[str]":

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 
+from scorer_service.engine import scheduler
 from scorer_service.engine.contract import Prompt, Trace
 from scorer_service.engine.tree.memory import Memory
 from scorer_service.engine.tree.prefix_tree import Node
@@ -301,3 +302,17 @@ def test_a_keys_long_bulk_job_does_not_wait_out_anothers_short_ones(runner):
         return len(runner.model.chunks)
 
     assert with_scheduler(runner, scenario) <= 12  # It takes four alone.
+
+
+def test_chunks_grow_back_once_the_memory_is_free(runner, monkeypatch):
+    monkeypatch.setattr(scheduler, "SHORTEST_REGROW_S", 0.05)
+
+    async def scenario(engine):
+        runner.model.before = full_above(20, torch.OutOfMemoryError())
+        await engine.score(prompt(1, 30), "")
+        runner.model.before = lambda chunk: None
+        await asyncio.sleep(1)
+        await engine.score(prompt(2, 60), "")
+
+    with_scheduler(runner, scenario)
+    assert runner.model.sizes[-1] == 63
