@@ -1,13 +1,19 @@
 import asyncio
 import contextlib
+import decimal
 import itertools
 import json
 import math
+import os
 import pickle
+import signal
+import subprocess
+import sys
 import threading
 
 import pandas as pd
 import polars as pl
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -145,6 +151,126 @@ def test_an_error_that_ends_labelling_carries_the_answers_so_far(start):
     labelled = caught.value.labelled
     assert labelled["late_answer"].count() == len(service.engine.prompts) - 1
     assert labelled["scorer_error"][-1] == "not sent"
+
+
+def hold_the_first_row(service, interrupt):
+    """Later rows are answered before it, and the 50th of those interrupts the caller."""
+    score, answered = service.engine.score, []
+
+    async def held(prompts, namespace, trace=None):
+        if trace.request_id.endswith(".0"):
+            await asyncio.Event().wait()
+        results = await score(prompts, namespace, trace)
+        answered.append(trace.request_id)
+        if len(answered) == 50:
+            interrupt()
+        return results
+
+    service.engine.score = held
+    return answered
+
+
+def test_ctrl_c_in_label_keeps_every_answer(start):
+    service = start()
+    answered = hold_the_first_row(service, lambda: os.kill(os.getpid(), signal.SIGINT))
+    with Scorer(target=service.target, api_key=KEY) as scorer:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            scorer.label(pd.DataFrame({"text": ["x"] * 600}), QUESTIONS)
+        assert scorer.session.models().models
+    labelled = caught.value.labelled
+    assert labelled["late_answer"].count() == len(answered) >= 50
+    assert labelled["scorer_error"].iloc[[0, -1]].tolist() == ["interrupted", "not sent"]
+
+
+def test_cancelling_an_async_label_keeps_every_answer(start):
+    service = start()
+
+    async def main():
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        answered = hold_the_first_row(service, lambda: loop.call_soon_threadsafe(task.cancel))
+        async with AsyncScorer(target=service.target, api_key=KEY) as scorer:
+            with pytest.raises(asyncio.CancelledError) as caught:
+                await scorer.label(pl.DataFrame({"text": ["x"] * 60}), QUESTIONS)
+        assert caught.value.labelled["late_answer"].count() == len(answered) == 59
+
+    asyncio.run(main())
+
+
+def odd_columns():
+    days, loop = [0, 3 * 10**6, 1], []
+    loop.append(loop)
+    dates = pl.Series(days).cast(pl.Date)
+    yield from (dates, dates.cast(pl.Datetime("ms", "UTC")), dates.to_frame("on").to_struct())
+    yield pl.Series([0, 2**62, 1]).cast(pl.Duration("ms"))
+    yield pd.Series(pd.arrays.ArrowExtensionArray(pa.array(days, pa.date32())))
+    for odd in (10**5000, loop, decimal.Decimal("sNaN"), "\ud83d"):
+        yield pd.Series(["a", odd, "b"], dtype=object)
+
+
+def test_a_cell_that_cannot_be_read_costs_only_its_row(scorer):
+    for column in odd_columns():
+        library = pl if isinstance(column, pl.Series) else pd
+        labelled = scorer.label(library.DataFrame({"text": list("abc"), "odd": column}), QUESTIONS)
+        assert [answer in ("yes", "no") for answer in labelled["late_answer"]] == [
+            True,
+            False,
+            True,
+        ]
+        assert "cannot be" in labelled["scorer_error"][1]
+
+
+def test_a_closed_scorer_keeps_no_file_open_and_disturbs_no_other(scorer, scripted):
+    def use():
+        with Scorer(target=scripted.target, api_key=KEY) as other:
+            unfinished = other.ask_many(["x"] * 3, QUESTIONS)
+            next(unfinished)
+        unfinished.close()
+        return other
+
+    scorer.ask("x", QUESTIONS)
+    before = psutil.Process().num_fds()
+    closed = [use() for _ in range(10)]
+    eventually(lambda: psutil.Process().num_fds() < before + len(closed), within_s=5)
+    assert scorer.ask("x", QUESTIONS)
+
+
+FORKING = """
+import multiprocessing, sys
+from scorer_service import Scorer, SetupError
+
+def connect():
+    return Scorer(target=sys.argv[1], api_key=sys.argv[2])
+
+def ask(scorer):
+    scorer.ask("x", {"late": {"type": "noul", "instructions": "Late?"}})
+
+def child():
+    for get in (connect, lambda: scorer):
+        try:
+            ask(get())
+        except SetupError as error:
+            print("spawn" in str(error), flush=True)
+    scorer.close()
+
+def fork():
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(10)
+    print(process.exitcode, flush=True)
+    process.kill()
+
+with connect() as scorer:
+    ask(scorer)
+    fork()
+    ask(scorer)
+fork()
+"""
+
+
+def test_a_forked_process_is_told_to_spawn_and_its_parent_goes_on(scripted):
+    command = sys.executable, "-c", FORKING, scripted.target, KEY
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout.split()) == (0, ["True", "True", "0"] * 2), ended.stderr
 
 
 def test_what_is_no_frame_or_no_question_is_refused_whole(scorer):

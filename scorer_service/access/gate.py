@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
@@ -12,12 +13,13 @@ from scorer_service.access import ledger, recordings
 from scorer_service.access.keyring import Keyring
 from scorer_service.access.keys import Key
 from scorer_service.access.ledger import Account, Charge
-from scorer_service.access.store import Store
+from scorer_service.access.store import TIMEOUT_S, Store
 from scorer_service.access.sweep import sweep
 from scorer_service.access.teller import Teller
 from scorer_service.errors import Reason, ScorerError
 
 CLEAN_EVERY_S = 60
+REFUND_AGAIN_S = 1
 
 
 class Gate:
@@ -32,6 +34,7 @@ class Gate:
         self._lease_s = lease_s
         self._held: set[Charge] = set()
         self._limited_until: dict[int, float] = {}
+        self._refunds: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -39,7 +42,9 @@ class Gate:
         try:
             yield
         finally:
-            for task in upkeep:
+            if self._refunds:
+                await asyncio.wait(self._refunds, timeout=TIMEOUT_S)
+            for task in (*upkeep, *self._refunds):
                 task.cancel()
 
     @contextlib.asynccontextmanager
@@ -92,6 +97,21 @@ class Gate:
 
         if self._teller and (key.credit is not None or key.recorded):
             await self._teller.enter(charge, write)
+
+    async def refund(self, key: Key, request_id: str, tokens: int) -> None:
+        """It goes on trying after its caller has left, or while the store is down."""
+        if self._teller and tokens:
+            # A charge below zero, as the ledger settles each charge only once.
+            charge = Charge(uuid.uuid4().hex, "", key.id, request_id, -tokens)
+            self._refunds.add(task := asyncio.create_task(self._insist(self._teller, charge)))
+            task.add_done_callback(self._refunds.discard)
+            await asyncio.wait([task], timeout=REFUND_AGAIN_S)
+
+    async def _insist(self, teller: Teller, charge: Charge) -> None:
+        while True:
+            with contextlib.suppress(ScorerError):
+                return await teller.enter(charge, lambda _, account: account.settle(charge))
+            await asyncio.sleep(REFUND_AGAIN_S)
 
     async def _count(self, store: Store, key: Key) -> ScorerError | None:
         """A refusal is remembered, so that a flood past the rate does not reach the store."""

@@ -1,7 +1,8 @@
 """Labels a pandas or polars frame."""
 
+import contextlib
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import narwhals as nw
@@ -9,17 +10,19 @@ from tqdm import tqdm
 
 from scorer_service.api.answer_columns import ERROR, ROW_FAULTS, cells_for, columns_for, near_misses
 from scorer_service.api.asking import Asking, warn
+from scorer_service.api.session import Session
 from scorer_service.client.patience import Outcome
 from scorer_service.errors import Reason, ScorerError, SetupError
-from scorer_service.tables.table import plain_cell, state_of
+from scorer_service.tables.table import Unreadable, plain_cell, problem_of, state_of
 from scorer_service.v1 import scorer_pb2 as pb
 
 TYPES: dict[type, Any] = {str: nw.String, float: nw.Float64, int: nw.Int64, bool: nw.Boolean}
 PANDAS_NULLABLE = {int: "Int64", bool: "boolean"}  # Its usual types for these cannot be empty.
+BLOCK_ROWS = 256
 
 
 class Labelling:
-    """Send its requests, add their outcomes in order, and take the result."""
+    """Runs on a thread of its own, where Ctrl-C cannot strike between an answer and its row."""
 
     def __init__(self, frame: Any, asking: Asking, column: str | None, progress: bool) -> None:
         try:
@@ -36,27 +39,71 @@ class Labelling:
             name = min(taken)
             raise SetupError(f"the frame has a column {name!r}, which labelling adds; rename it")
         self._asking, self._read = asking, rows.columns if column is None else [column]
-        self._found: dict[str, list[object]] = {name: [] for name in self._added}
+        self._found: dict[str, list[object]] = {
+            name: ["not sent" if name == ERROR else None] * len(rows) for name in self._added
+        }
+        self._stop = Future[None]()
         self._has_answer = False
         self._near_misses = set[str]()
         self._fatal: ScorerError | None = None
         self._bar = tqdm(total=len(rows), disable=not progress)
 
-    def requests(self) -> Iterator[pb.EvaluateRequest | ScorerError]:
-        series = [self._rows.get_column(name) for name in self._read]
-        for values in zip(*(zip(s, s.is_null(), strict=True) for s in series), strict=True):
-            if self._fatal:
-                return
-            cells = (None if is_null else plain_cell(value) for value, is_null in values)
-            state = state_of(dict(zip(map(str, self._read), cells, strict=True)), None)
-            blank = ScorerError(Reason.INVALID_REQUEST, "the text is blank")
-            yield blank if state is None else self._asking.request_or_error(state)
+    @contextlib.contextmanager
+    def running(self, session: Session) -> Iterator[Future[None]]:
+        """Whatever is raised in the block carries the answers that were paid for."""
+        thread = ThreadPoolExecutor(1, "label")
+        try:
+            yield thread.submit(self._run, session)
+        except BaseException as error:
+            self.stop()
+            error.labelled = self._frame()  # type: ignore[attr-defined]
+            error.add_note("This exception's `labelled` is the frame with the answers so far.")
+            raise
+        finally:
+            thread.shutdown(wait=False)
+            self._bar.close()
 
-    def add(self, future: Future[Outcome]) -> None:
+    def stop(self) -> None:
+        """Send no more. The work ends when answers stop coming."""
+        if not self._stop.done():
+            self._stop.set_result(None)
+
+    def result(self) -> Any:
+        warn(self._near_misses)
+        return self._frame()
+
+    def _run(self, session: Session) -> None:
+        for row, outcome in enumerate(session.in_order(self._requests(), self._stop)):
+            self._add(row, outcome)
+        if self._fatal:
+            raise self._fatal
+
+    def _requests(self) -> Iterator[pb.EvaluateRequest | ScorerError]:
+        columns = [self._rows.get_column(name) for name in self._read]
+        for start in range(0, len(self._rows), BLOCK_ROWS):
+            block = (_plain_cells(column[start : start + BLOCK_ROWS]) for column in columns)
+            for cells in zip(*block, strict=True):
+                if self._fatal or self._stop.done():
+                    return
+                yield self._request(dict(zip(map(str, self._read), cells, strict=True)))
+
+    def _request(self, cells: dict[str, object]) -> pb.EvaluateRequest | ScorerError:
+        try:
+            state = state_of(cells, None)
+        except ValueError as error:  # Such as an integer with too many digits to print.
+            return ScorerError(Reason.INVALID_REQUEST, f"a cell cannot be read: {error}")
+        if state is None:
+            problem = problem_of(cells, None) or "the text is blank"
+            return ScorerError(Reason.INVALID_REQUEST, problem)
+        return self._asking.request_or_error(state)
+
+    def _add(self, row: int, future: Future[Outcome]) -> None:
         try:
             outcome = future.result()
         except ScorerError as error:  # The whole stream's.
             outcome, self._fatal = error, self._fatal or error
+            if self._stop.done():
+                outcome = ScorerError(Reason.UNAVAILABLE, "interrupted")
         else:
             if isinstance(outcome, ScorerError):
                 outcome = self._asking.located(outcome)
@@ -67,20 +114,11 @@ class Labelling:
             cells, self._has_answer = cells_for(outcome), True
             self._near_misses |= near_misses(outcome)
         for name, values in self._found.items():
-            values.append(cells.get(name))
+            values[row] = cells.get(name)
         self._bar.update()
 
-    def result(self) -> Any:
-        """An error that ended the run is raised, and carries the answers that were paid for."""
-        self._bar.close()
-        for name, values in self._found.items():
-            values += ["not sent" if name == ERROR else None] * (len(self._rows) - len(values))
-        labelled = self._rows.with_columns(*map(self._series, self._added)).to_native()
-        if self._fatal:
-            self._fatal.labelled = labelled
-            raise self._fatal
-        warn(self._near_misses)
-        return labelled
+    def _frame(self) -> Any:
+        return self._rows.with_columns(*map(self._series, self._added)).to_native()
 
     def _costs_one_row(self, error: ScorerError) -> bool:
         in_questions = error.problems[0].path[:1] == ("questions",)
@@ -94,3 +132,15 @@ class Labelling:
             series = pandas.Series(values, dtype=PANDAS_NULLABLE[kind], name=name)
             return nw.from_native(series, series_only=True)
         return nw.new_series(name, values, TYPES[kind], backend=backend)
+
+
+def _plain_cells(column: Any) -> list[object]:
+    """A frame can hold values that Python cannot, such as a date in the year 10183."""
+    try:
+        values = zip(column, column.is_null(), strict=True)
+        return [None if is_null else plain_cell(value) for value, is_null in values]
+    except BaseException as error:  # A panic in polars is no Exception.
+        if half := len(column) // 2:
+            return _plain_cells(column[:half]) + _plain_cells(column[half:])
+        cause = f"{type(error).__name__}: {str(error)[:100]}"
+        return [Unreadable("", f"the cell in {column.name!r} cannot be read: {cause}")]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, cast
 
@@ -70,8 +71,14 @@ class Scorer:
         from scorer_service.api.frames import Labelling
 
         labelling = Labelling(frame, Asking(questions), column, progress)
-        for outcome in self.session.in_order(labelling.requests()):
-            labelling.add(outcome)
+        with labelling.running(self.session) as work:
+            try:
+                _wait(work)
+            except BaseException:
+                labelling.stop()
+                _wait(work)
+                raise
+            work.result()
         return cast(Frame, labelling.result())
 
 
@@ -127,8 +134,14 @@ class AsyncScorer:
         from scorer_service.api.frames import Labelling
 
         labelling = Labelling(frame, Asking(questions), column, progress)
-        async for outcome in (await self._session()).when_done(_as_async(labelling.requests())):
-            labelling.add(outcome)
+        with labelling.running(await self._session()) as work:
+            ended = asyncio.wrap_future(work)
+            try:
+                await asyncio.shield(ended)
+            except asyncio.CancelledError:
+                labelling.stop()
+                await asyncio.gather(ended, return_exceptions=True)
+                raise
         return cast(Frame, labelling.result())
 
     async def _session(self) -> Session:
@@ -154,6 +167,11 @@ def _for_many(states: object, questions: Questions) -> Asking:
     if hasattr(states, "columns"):  # Iterating a frame gives its columns, not its rows.
         raise TypeError('ask_many takes one column, such as frame["text"]; for a frame, use label')
     return Asking(questions)
+
+
+def _wait(work: Future[None]) -> None:
+    while not work.done():
+        futures.wait([work], 0.2)  # On Windows, Ctrl-C does not interrupt a wait.
 
 
 def _outcome(call: Future[pb.EvaluateResponse]) -> Outcome:

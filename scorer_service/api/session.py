@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import os
 import queue
 import threading
 from collections import deque
@@ -43,6 +45,7 @@ ADVICE: dict[str, str] = {
 class Session:
     def __init__(self, settings: Settings) -> None:
         """With no target it loads the model, on this thread so that Ctrl-C can interrupt that."""
+        _refuse_fork()
         self._target = settings.target
         self._streams = set[Future[None]]()
         self.timeout_s = settings.timeout_s if settings.target else NO_DEADLINE_S
@@ -69,6 +72,7 @@ class Session:
             self._start(finish()).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
+            self._loop.close()
 
     def models(self) -> pb.ModelsResponse:
         """Also the quick way to learn that the address or the key is wrong."""
@@ -86,8 +90,11 @@ class Session:
         return self._start(patience.evaluate(self._channel, request, self._metadata, timeout_s))
 
     @contextlib.contextmanager
-    def stream(self) -> Iterator[Send]:
-        """Yield a function that sends a request. An error in its place is its own outcome."""
+    def stream(self, stop: Future[None] | None = None) -> Iterator[Send]:
+        """Yield a function that sends a request. An error in its place is its own outcome.
+
+        Once `stop` is done, the stream fails what is unanswered as soon as answers stop coming.
+        """
         stream = patience.Stream(self._channel, self._metadata, self.timeout_s)
 
         def send(request: Sendable) -> Future[Outcome]:
@@ -101,23 +108,25 @@ class Session:
 
         self._streams.add(running := self._start(stream.run()))
         running.add_done_callback(self._streams.discard)
+        if stop:
+            stop.add_done_callback(lambda _: self._soon(stream.end_when_quiet, running.cancel))
         try:
             yield send
         finally:
-            self._loop.call_soon_threadsafe(stream.end, running.cancel)
+            self._soon(stream.end, running.cancel)
 
-    def in_order(self, requests: Iterable[Sendable]) -> Iterator[Future[Outcome]]:
+    def in_order(
+        self, requests: Iterable[Sendable], stop: Future[None] | None = None
+    ) -> Iterator[Future[Outcome]]:
         """Each future is done."""
-        with self.stream() as send:
+        with self.stream(stop) as send:
             pending = deque[Future[Outcome]]()
             for request in requests:
                 pending.append(send(request))
                 while pending and (len(pending) == STREAM_WINDOW or pending[0].done()):
-                    pending[0].exception()  # Waits.
-                    yield pending.popleft()
+                    yield _finished(pending.popleft())
             while pending:
-                pending[0].exception()
-                yield pending.popleft()
+                yield _finished(pending.popleft())
 
     async def when_done(
         self, requests: AsyncIterable[Sendable]
@@ -167,11 +176,38 @@ class Session:
         self._require_open(work)
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
+    def _soon(self, callback: Callable[..., object], *arguments: object) -> None:
+        """A stream can outlive its session, as in an iterator that was left unfinished."""
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            self._loop.call_soon_threadsafe(callback, *arguments)
+
     def _require_open(self, unused: Coroutine[Any, Any, Any] | None = None) -> None:
         if not self._thread.is_alive():
             if unused:
                 unused.close()
+            _refuse_fork()  # A fork leaves the thread behind.
             raise SetupError("this scorer is closed")
+
+
+@functools.cache
+def _first_pid() -> int:
+    """Of the process that started gRPC. A forked child inherits the value."""
+    return os.getpid()
+
+
+def _refuse_fork() -> None:
+    if _first_pid() != os.getpid():
+        raise SetupError(
+            "this process was forked from one that had used a scorer, and gRPC does not survive a "
+            'fork; start processes with spawn, as in multiprocessing.get_context("spawn")'
+        )
+
+
+def _finished(outcome: Future[Outcome]) -> Future[Outcome]:
+    if not outcome.done():
+        _refuse_fork()  # There, it would never finish.
+        outcome.exception()
+    return outcome
 
 
 Connecting = contextlib.AbstractAsyncContextManager[tuple[Channel, str]]

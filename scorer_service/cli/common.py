@@ -76,11 +76,12 @@ def stop_signal() -> asyncio.Event:
         (signal.SIGINT, signal.SIGTERM),
     )
 
-    def begin_stopping() -> None:
-        stop.set()
+    def begin_stopping(*_: object) -> None:
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(stop.set)
 
     for number in numbers:
-        loop.add_signal_handler(number, begin_stopping)
+        signal.signal(number, begin_stopping)  # On Windows, a loop takes no signal handlers.
     return stop

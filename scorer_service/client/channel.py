@@ -21,6 +21,8 @@ QUICK_CALL_TIMEOUT_S = 10
 # The scorer keeps the deadline itself, with a better message. Ours is for one that hangs.
 DEADLINE_MARGIN_S = 1
 OPTIONS = [
+    # By this the server knows that we never pause reading a stream. See rpc/outbox.py.
+    ("grpc.primary_user_agent", "scorer-service"),
     # A million prompt token ids and the echoed options can pass the default 4 MiB.
     ("grpc.max_receive_message_length", 32 * 2**20),
     # By default the wait between attempts grows to two minutes.

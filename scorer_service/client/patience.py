@@ -16,6 +16,7 @@ from scorer_service.v1 import scorer_pb2 as pb
 
 Outcome = pb.EvaluateResponse | ScorerError
 GOODBYE_S = 1  # For the server to end a stream that has no more requests.
+QUIET_S = 1
 
 
 async def evaluate(
@@ -68,6 +69,13 @@ class Stream:
             self._ending = True
             self._unsent.put_nowait("")
             asyncio.get_running_loop().call_later(GOODBYE_S, cancel_run)
+
+    def end_when_quiet(self, cancel_run: Callable[[], object], before: int | None = None) -> None:
+        """Cancelling while answers flow would lose those that are paid for and on their way."""
+        if (now := len(self._unanswered)) == before:
+            cancel_run()
+        else:
+            asyncio.get_running_loop().call_later(QUIET_S, self.end_when_quiet, cancel_run, now)
 
     async def run(self) -> None:
         try:

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from scorer_service.engine.contract import Trace
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.intake.limits import MAX_REQUEST_BYTES, STREAM_WINDOW
 from scorer_service.intake.line import Line
+from scorer_service.rpc.outbox import Outbox, drops_unread_responses
 from scorer_service.rpc.servicer import MessageSubmission
 from scorer_service.rpc.status import as_failure
 from scorer_service.rpc.telemetry import Telemetry
@@ -25,8 +26,9 @@ from scorer_service.v1 import scorer_pb2 as pb
 WINDOW_BYTES = 2 * MAX_REQUEST_BYTES
 MOST_STREAMS, MOST_FOR_A_KEY = 256, 64
 CHECK_EVERY_S = 0.5
-# A client whose write fails may drop the responses that it has not read, so it gets time to.
-LINGER_S = 0.5
+# An ending stream's time to send what is left, and then its caller's to read that. With a check
+# before them, they must fit in the GRACE_S of a server that stops.
+SEND_S, LINGER_S = 3, 0.5
 
 
 class Streams:
@@ -65,43 +67,81 @@ class _Stream:
         self._pipeline, self._telemetry, self._context = pipeline, telemetry, context
         self._call, self._key = call, key
         self._window = Line(WINDOW_BYTES)  # From a request's arrival until its response has left.
-        self._writing = asyncio.Lock()
+        self._outbox = Outbox(context)
+        agent = dict(context.invocation_metadata()).get("user-agent", "")
+        # While this holds, ending the stream can destroy responses that have left.
+        self._fragile = drops_unread_responses(agent)
         self._waiting: set[asyncio.Task[None]] = set()  # Those that nothing has been done for.
+        self._answering: set[asyncio.Task[None]] = set()
+        self._sending: set[asyncio.Task[None]] = set()
         self._ending: ScorerError | None = None
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            reading = group.create_task(self._read(group))
-            while not reading.done():
-                await asyncio.wait([reading], timeout=CHECK_EVERY_S)
-                try:
-                    self._key = await self._pipeline.authenticate(self._call)
-                    self._pipeline.readiness.require_serving()
-                except ScorerError as error:
-                    self._end(error)
+        try:
+            async with asyncio.TaskGroup() as self._group:
+                reading = self._group.create_task(self._read())
+                await self._watch(reading)
                 if self._ending:
-                    reading.cancel()
-                    break
-        if self._ending:  # What was admitted has been answered by now.
+                    await self._finish(reading)
+        finally:
+            owed = self._outbox.unsent_tokens
+            if self._ending and self._fragile:
+                owed += self._outbox.recent_tokens()
+            await self._pipeline.refund(self._key, self._call.trace.request_id, owed)
+        if self._ending:
             await asyncio.sleep(LINGER_S)
             raise self._ending
+
+    async def _watch(self, reading: asyncio.Task[None]) -> None:
+        """Until all is sent, or the stream must end."""
+        while not self._ending and (not reading.done() or self._answering or self._sending):
+            await asyncio.wait({reading, *self._answering, *self._sending}, timeout=CHECK_EVERY_S)
+            try:
+                self._key = await self._pipeline.authenticate(self._call)
+                self._pipeline.readiness.require_serving()
+            except ScorerError as error:
+                self._end(error)
+
+    async def _finish(self, reading: asyncio.Task[None]) -> None:
+        """Answer what was admitted. A fragile caller also gets time to finish writing."""
+        if self._answering:
+            await asyncio.wait(self._answering)
+        if last := self._sending | ({reading} if self._fragile else set()):
+            await asyncio.wait(last, timeout=SEND_S)
+        for task in (reading, *self._sending):
+            task.cancel()
 
     def _end(self, error: ScorerError) -> None:
         self._ending = self._ending or error
         for task in self._waiting - {asyncio.current_task()}:
             task.cancel()
 
-    async def _read(self, group: asyncio.TaskGroup) -> None:
+    async def _read(self) -> None:
         for number in itertools.count():
             if not isinstance(payload := await self._context.read(), bytes):
+                self._fragile = False  # It will write no more.
                 return
-            size = max(len(payload), WINDOW_BYTES // STREAM_WINDOW)
-            await self._window.take(size)
-            if self._ending:
+            if not self._ending:
+                await self._admit(number, payload)
+            elif not self._fragile:
                 return
+
+    async def _admit(self, number: int, payload: bytes) -> None:
+        size = max(len(payload), WINDOW_BYTES // STREAM_WINDOW)
+        await self._window.take(size)
+        if not self._ending:
             admitted = asyncio.Event()
-            self._waiting.add(group.create_task(self._handle(number, payload, size, admitted)))
+            task = self._start(self._handle(number, payload, size, admitted), self._answering)
+            task.add_done_callback(lambda _: admitted.set())  # It may be cancelled unstarted.
+            self._waiting.add(task)
             await admitted.wait()  # So only one plan is held that there is no room for.
+
+    def _start(
+        self, work: Coroutine[Any, Any, None], running: set[asyncio.Task[None]]
+    ) -> asyncio.Task[None]:
+        running.add(task := self._group.create_task(work))
+        task.add_done_callback(running.discard)
+        return task
 
     async def _handle(
         self, number: int, payload: bytes, size: int, admitted: asyncio.Event
@@ -115,12 +155,14 @@ class _Stream:
         trace = Trace(f"{self._call.trace.request_id}.{number}", bulk=True)
         call = replace(self._call, id=f"{self._call.id}.{number}", trace=trace)
         reply, status, started = pb.EvaluateStreamResponse(), "CANCELLED", time.monotonic()
+        key, charged_tokens = self._key, 0
         try:
             message = pb.EvaluateStreamRequest.FromString(payload)
             reply.id, call.questions = message.id, len(message.request.questions)
             submission = MessageSubmission(message.request)
             with tracing.span("request"):
-                response = await self._pipeline.answer_in_bulk(submission, self._key, call, admit)
+                response = await self._pipeline.answer_in_bulk(submission, key, call, admit)
+            charged_tokens = 0 if key.credit is None else call.input_tokens
             reply.response.CopyFrom(response)
             status = "OK"
         except Exception as error:
@@ -135,6 +177,5 @@ class _Stream:
         finally:
             admit()
             self._telemetry.report("EvaluateStream", call, status, time.monotonic() - started)
-        async with self._writing:
-            await self._context.write(reply.SerializeToString())
-        self._window.give_back(size)
+        sending = self._start(self._outbox.add(reply, charged_tokens), self._sending)
+        sending.add_done_callback(lambda _: self._window.give_back(size))

@@ -55,7 +55,7 @@ class Pipeline:
     ) -> None:
         self.model = model
         self.readiness = readiness
-        self._gate = gate
+        self._gate, self.refund = gate, gate.refund
         self._timeout_s = settings.timeout_s
         self.queued_bytes = Allowance(settings.queue_bytes, "bytes")
         queue_tokens = settings.queue_tokens or model.queue_tokens

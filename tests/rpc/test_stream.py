@@ -4,12 +4,14 @@ import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import grpc
 import pytest
 
+from scorer_service import Scorer
 from scorer_service.access import keyring
+from scorer_service.access.keys import all_keys
 from scorer_service.intake.limits import STREAM_WINDOW
 from scorer_service.v1 import scorer_pb2 as pb
 from scorer_service.v1.scorer_pb2_grpc import ScorerServiceStub
@@ -155,3 +157,97 @@ def test_a_request_times_out_only_when_the_line_stands_still(start):
     service.engine.score = in_turn
     reasons = [reply.error.reason for reply in stream(service, map(item, range(4)))]
     assert reasons == ["", "", "", "DEADLINE_EXCEEDED"]
+
+
+def streams_ended(service):
+    return service.metric("scorer_requests_total", method="Stream")
+
+
+@pytest.fixture
+def paying(tmp_path, store, store_settings, start, monkeypatch):
+    """A service, a key with credit, and a count of the answers that the key has paid for."""
+    monkeypatch.setattr(keyring, "MAX_AGE_S", 0.05)
+    monkeypatch.setattr("scorer_service.rpc.stream.CHECK_EVERY_S", 0.05)
+    monkeypatch.setattr("scorer_service.rpc.stream.LINGER_S", 0.05)
+    monkeypatch.setattr("scorer_service.rpc.stream.SEND_S", 0.5, raising=False)
+    service, credit = start(store), 10**6
+    cost = service.evaluate(rpc()).usage.input_tokens
+    key = invoke(tmp_path, "keys", "add", "t", "--credit", credit, **store_settings).stdout.strip()
+
+    def paid():
+        with store.for_command(writes=False) as connection:
+            return (credit - all_keys(connection)[0].credit) / cost
+
+    service.revoke = lambda: invoke(tmp_path, "keys", "revoke", "t", **store_settings)
+    return service, key, paid
+
+
+@sqlite
+@pytest.mark.parametrize("ending", ["revoke", "stop"])
+@pytest.mark.parametrize("finishes_writing", [True, False])
+def test_an_asyncio_caller_who_pauses_pays_for_no_lost_answer(paying, ending, finishes_writing):
+    service, key, paid = paying
+
+    async def main():
+        async with grpc.aio.insecure_channel(service.target) as channel:
+            call = ScorerServiceStub(channel).EvaluateStream(metadata=tuple(bearer(key).items()))
+            for number in range(30):
+                await call.write(item(number))
+            await asyncio.to_thread(eventually, lambda: paid() == 30)
+            replies = [await call.read()]
+            ended = asyncio.create_task(asyncio.to_thread(getattr(service, ending)))
+            await (ended if ending == "revoke" else asyncio.sleep(0))
+            await asyncio.sleep(0.3)
+            with suppress(grpc.RpcError, asyncio.InvalidStateError):
+                if finishes_writing:
+                    await call.write(item(30))
+                    await call.done_writing()
+                await ended
+                if ending == "revoke":
+                    await asyncio.to_thread(eventually, lambda: streams_ended(service))
+                await asyncio.sleep(0.1)
+                if not finishes_writing:
+                    await call.write(item(30))  # This makes grpc.aio drop what is unread.
+            with suppress(grpc.RpcError):
+                while reply := await call.read():
+                    replies.append(reply)
+            await ended
+            return len(replies)
+
+    received = asyncio.run(main())
+    assert (received, paid()) == ((30, 30) if finishes_writing else (1, 0))
+
+
+@sqlite
+@pytest.mark.parametrize("ending", ["revoke", "cancel"])
+def test_answers_that_never_left_are_not_charged(paying, ending):
+    service, key, paid = paying
+    padding = "x" * 10_000  # So that few responses fit in the caller's fixed window.
+    with grpc.insecure_channel(service.target, [("grpc.http2.bdp_probe", 0)]) as channel:
+        replies = ScorerServiceStub(channel).EvaluateStream(
+            (item(f"{n}{padding}") for n in range(40)), metadata=tuple(bearer(key).items())
+        )
+        eventually(lambda: paid() == 40)
+        service.revoke() if ending == "revoke" else replies.cancel()
+        assert eventually(lambda: paid() < 10 and paid(), within_s=5) > 0
+        if ending == "revoke":
+            received = []
+            error = failure(lambda: [received.append(reply) for reply in replies])
+            assert reason_and_field(error)[0] == "UNAUTHENTICATED"
+            assert len(received) - paid() in (0, 1)  # One was half sent.
+
+
+@sqlite
+def test_our_own_client_pays_for_what_it_got_when_its_stream_is_ended(paying):
+    service, key, paid = paying
+
+    def requests():
+        yield from [rpc()] * 3
+        eventually(lambda: paid() == 3)
+        service.revoke()
+        eventually(lambda: streams_ended(service))
+        yield rpc()
+
+    with Scorer(target=service.target, api_key=key) as scorer:
+        errors = [outcome.exception() for outcome in scorer.session.in_order(requests())]
+    assert (errors[:3], errors[3].reason, paid()) == ([None] * 3, "UNAUTHENTICATED", 3)
