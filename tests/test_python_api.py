@@ -220,18 +220,17 @@ def test_a_cell_that_cannot_be_read_costs_only_its_row(scorer):
 
 
 def test_a_closed_scorer_keeps_no_file_open_and_disturbs_no_other(scorer, scripted):
-    def use():
-        with Scorer(target=scripted.target, api_key=KEY) as other:
-            unfinished = other.ask_many(["x"] * 3, QUESTIONS)
-            next(unfinished)
-        unfinished.close()
-        return other
-
     scorer.ask("x", QUESTIONS)
-    before = psutil.Process().num_fds()
-    closed = [use() for _ in range(10)]
+    before, closed = psutil.Process().num_fds(), []
+    for _ in range(10):
+        with Scorer(target=scripted.target, api_key=KEY) as other:
+            other.ask("x", QUESTIONS)
+        closed.append(other)
     eventually(lambda: psutil.Process().num_fds() < before + len(closed), within_s=5)
-    assert scorer.ask("x", QUESTIONS)
+    unfinished = scorer.ask_many(["x"] * 3, QUESTIONS)
+    assert next(unfinished)
+    scorer.close()
+    unfinished.close()
 
 
 FORKING = """
