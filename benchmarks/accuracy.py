@@ -3,15 +3,23 @@
 import argparse
 import asyncio
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
 from scorer_service.cli.labelled import read_labelled
-from scorer_service.judging.questions import Request
+from scorer_service.judging.questions import Kind, Request
 from scorer_service.quality.metrics import Outcome, measure
 from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import load_settings
 from scorer_service.tables.table import ReadOptions
+
+
+def _sides(outcomes: list[Outcome]) -> list[str]:
+    def yeses(*labels: int) -> float:
+        return fmean(o.answer.best == 0 for o in outcomes if o.example.label in labels)
+
+    return [f"yes {yeses(0, 1):.2f}", f"caught {yeses(0):.3f}", f"false alarms {yeses(1):.3f}"]
 
 
 async def main(model: ServedModel, arguments: argparse.Namespace) -> None:
@@ -24,17 +32,16 @@ async def main(model: ServedModel, arguments: argparse.Namespace) -> None:
             plans = [evaluator.plan(Request(e.state, (e.question,))) for e in examples]
             answers = await asyncio.gather(*(evaluator.score(plan, "") for plan in plans))
             rate = len(examples) / (time.perf_counter() - start)
-            metrics = measure(
-                [Outcome(e, a) for e, [a] in zip(examples, answers, strict=True)], 0.9
-            )
+            outcomes = [Outcome(e, a) for e, [a] in zip(examples, answers, strict=True)]
+            metrics = measure(outcomes, 0.9)
             readings = [plan.questions[0].reading for plan in plans]
             accuracies.append(metrics.accuracy)
             print(
                 f"{path.stem:<14}accuracy {metrics.accuracy:.3f}",
                 f"sureness {fmean(max(answer.probabilities) for [answer] in answers):.3f}",
                 f"calibration error {metrics.calibration_error:.3f}",
-                f"names {fmean(reading.readout == 'names' for reading in readings):.0%}",
-                f"encoder {fmean(bool(reading.encoded) for reading in readings):.0%}",
+                *(_sides(outcomes) if examples[0].question.kind is Kind.YES_NO else []),
+                ", ".join(Counter(reading.name for reading in readings)),
                 f"{rate:.1f} rows/s",
                 sep=" | ",
                 flush=True,

@@ -24,7 +24,7 @@ async def engine_seconds(evaluator: Evaluator, bench: Bench, rows: int) -> float
 
     async def work() -> None:
         for plan in plans:
-            await evaluator.run(plan, "")
+            await evaluator.score(plan, "")
 
     start = time.perf_counter()
     await asyncio.gather(*(work() for _ in range(STREAM_WINDOW)))

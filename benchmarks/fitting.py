@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from scorer_service.cli.labelled import read_labelled
 from scorer_service.fits.lookup import Fits
 from scorer_service.judging.encoder import Encoder, vector_of
-from scorer_service.judging.readouts.base import Floats, Results
+from scorer_service.judging.reading import Floats, Results
 from scorer_service.models.encoder import load_encoder
 from scorer_service.quality import observing
 from scorer_service.quality.examples import Example

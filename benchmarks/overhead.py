@@ -14,7 +14,7 @@ from scorer_service.client.channel import Channel
 from scorer_service.engine.contract import Prompt, PromptResult, Trace
 from scorer_service.fits.fit import Basis
 from scorer_service.judging.budget import TokenLimits
-from scorer_service.judging.readouts.catalogue import ModelTraits, Readouts
+from scorer_service.judging.catalogue import ModelTraits, Readouts
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.rpc.server import serving
 from scorer_service.service.evaluator import Evaluator

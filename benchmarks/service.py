@@ -24,7 +24,7 @@ from rest_bridge import system_one
 from scorer_service.access.key_file import new_key
 from scorer_service.engine.contract import Prompt, label_branches
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
-from scorer_service.judging.readouts.base import State
+from scorer_service.judging.reading import State
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.models import checkpoint
 from scorer_service.models.hardware import choose_device, choose_dtype

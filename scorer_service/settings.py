@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field, HttpUrl, SecretStr, ValidationError, f
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from scorer_service.errors import SetupError
+from scorer_service.judging.questions import ReadoutName
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(gt=0, le=10**6)]
@@ -68,7 +69,7 @@ class Settings(BaseSettings):
     vllm_api_key: SecretStr | None = None
     vllm_concurrency: Count = 64
 
-    readout: Literal["auto", "names", "balanced", "plain"] = "auto"
+    readout: ReadoutName = "auto"
     encoder: str = "sentence-transformers/all-MiniLM-L12-v2"
     temperature: Positive = 1.0
     choice_temperature: Positive | None = None

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from scorer_service.access.store import Store
-from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.catalogue import Readouts
 from scorer_service.models.checkpoint import load_tokenizer
 from scorer_service.models.encoder import load_encoder
 from scorer_service.service.served_model import load_model

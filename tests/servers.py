@@ -19,7 +19,7 @@ from scorer_service.access.gate import Gate
 from scorer_service.cli.listeners import bridging
 from scorer_service.client.channel import Channel
 from scorer_service.engine.contract import PromptResult
-from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.catalogue import Readouts
 from scorer_service.rpc.server import serving
 from scorer_service.settings import Settings
 from scorer_service.v1.scorer_pb2_grpc import ScorerServiceStub

@@ -21,7 +21,7 @@ ModelOption = Annotated[
     typer.Option(
         metavar="ID_OR_DIR",
         help="A Hugging Face id or a folder.",
-        show_default="Qwen3.5-4B on CUDA, else SmolLM2-1.7B-Instruct",
+        show_default="Qwen3.5-4B on CUDA, else SmolLM3-3B",
     ),
 ]
 HostOption = Annotated[

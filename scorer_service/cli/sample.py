@@ -19,7 +19,7 @@ from scorer_service.errors import SetupError
 from scorer_service.fits.fit import row_hash, state_digest
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Kind
-from scorer_service.judging.readouts.base import Floats
+from scorer_service.judging.reading import Floats
 from scorer_service.quality import observing, sampling
 from scorer_service.quality.examples import Example, option_names
 from scorer_service.service.evaluator import Evaluator
@@ -123,11 +123,11 @@ def _fits_the_context(evaluator: Evaluator, example: Example) -> bool:
 
 async def _vectors(evaluator: Evaluator, rows: list[UnlabelledRow]) -> Floats:
     """With no encoder they are random, and so is the pick."""
-    if "encoder" not in evaluator.readouts:
+    if "encoder" not in evaluator.readouts.sources:
         return np.random.default_rng(0).normal(size=(len(rows), 8))
     with progress(len(rows)) as advance:
         examples = [row.examples[0] for row in rows]
-        return (await observing.observe(evaluator, examples, "encoder", advance)).values
+        return await observing.features(evaluator, examples, "encoder", advance)
 
 
 async def _answers(evaluator: Evaluator, rows: list[UnlabelledRow]) -> list[list[Answer]]:

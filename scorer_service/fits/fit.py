@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scorer_service.judging.catalogue import Readouts
 from scorer_service.judging.ordering import canonical
 from scorer_service.judging.questions import Kind, Question
-from scorer_service.judging.readouts.base import Floats, Reading, State, joined
-from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.reading import Floats, Reading, State, joined
 
 NEAREST_ROWS = 3
 
@@ -103,7 +103,7 @@ class Fit:
     kind: Kind
     # Its order is that of the prompt, the bias and the weights. None if it is for a whole type.
     question: Question | None
-    inputs: tuple[str, ...]  # The readouts whose values the correction takes.
+    inputs: tuple[str, ...]  # What the correction takes: a readout, or a head's sources.
     correction: Correction
     basis: Basis
     row_hashes: frozenset[str] = frozenset()
@@ -129,18 +129,20 @@ class Fit:
 
     def read(self, readouts: Readouts, question: Question, state: State) -> Reading:
         as_made = readouts.with_encoder(self.basis.encoder_digest)
-        return joined([as_made[name].read(question, state) for name in self.inputs])
+        if self.correction.method is not Method.HEAD:
+            return as_made.as_fits_name_it(self.inputs[0]).read(question, state)
+        return joined([as_made.sources[name].features(question, state) for name in self.inputs])
 
     def read_scope(self, readouts: Readouts, question: Question, state: State) -> Reading | None:
         as_made = readouts.with_encoder(self.basis.encoder_digest)
-        return as_made["encoder"].read(question, state) if self.scope else None
+        return as_made.sources["encoder"].features(question, state) if self.scope else None
 
     def why_unsuitable(self, basis: Basis, readouts: Readouts) -> str | None:
         if encoder := readouts.with_encoder(self.basis.encoder_digest).encoder:
             basis = replace(basis, encoder_digest=encoder.digest)
         if mismatch := self.basis.mismatch(basis):
             return f"was made with {mismatch}"
-        if not readouts.keys() >= set(self.inputs):
+        if not set(self.inputs) <= {*readouts, *readouts.sources}:
             return "is a head, which needs hidden states that this engine does not return"
         return None
 

@@ -2,21 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer, normalizers
 
 from scorer_service.engine.contract import Engine, Prompt, Tap, common_length
-from scorer_service.judging.readouts.base import Floats, Results
+from scorer_service.judging.reading import Floats, Model, Pass, Results
 
 Windows = list[Prompt]  # Of one text.
-
-# An encoder with a vocabulary this small knows one language, and spells out words of any other.
-ONE_LANGUAGE_TOKENS = 60_000
-MOST_PIECES_FOR_A_WORD = 1.6
-MOST_UNKNOWN_SHARE = 0.1
 
 
 class Preparation(NamedTuple):
@@ -47,7 +42,7 @@ class Encoder:
         self._prefix_ids = tuple(tokenizer.encode(self._prefix, add_special_tokens=False).ids)
         tokenizer.encode_special_tokens = True  # In a text, they are text.
         self._prefix_as_text = tuple(tokenizer.encode(self._prefix, add_special_tokens=False).ids)
-        self._tokenizer, self._first_only = tokenizer, first_only
+        self.tokenizer, self._first_only = tokenizer, first_only
         self.engine, self.digest = engine, digest
         self.unrelated = 0.0  # The cosine of texts that have nothing in common.
         # The same weights and engine with no preparation, for the fits that were made that way.
@@ -59,7 +54,6 @@ class Encoder:
         if self._window <= len(self._prefix_ids):
             raise ValueError("its prompt leaves no room for a text")
         self._unpooled = 0 if preparation.pools_prefix else len(self._before + self._prefix_ids)
-        self._unknown = getattr(tokenizer.model, "unk_token", None) or ""
 
     def windows(self, text: str) -> Windows:
         return self.windows_of_each([text])[0]
@@ -67,7 +61,7 @@ class Encoder:
     def windows_of_each(self, texts: Sequence[str]) -> list[Windows]:
         """A long text is never cut: it becomes windows of equal length, each with the prefix."""
         found, texts = [], [self._prefix + text for text in texts]
-        for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False):
+        for encoding in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False):
             ids = tuple(encoding.ids)
             # The end of the prefix, such as a space, can join the text's first token.
             kept = common_length(ids, self._prefix_as_text)
@@ -78,20 +72,14 @@ class Encoder:
             found.append([self._prompt(prefix + ids[a:b]) for a, b in bounds])
         return found
 
-    def knows_language(self, text: str) -> bool:
-        if self._tokenizer.get_vocab_size(False) > ONE_LANGUAGE_TOKENS:
-            return True
-        sample = self._tokenizer.encode(text[:1000], add_special_tokens=False)
-        # One rare word, such as a name, can take this many pieces by itself.
-        spelled_out = len(sample) - 4 > MOST_PIECES_FOR_A_WORD * len(set(sample.word_ids))
-        return not spelled_out and sample.tokens.count(self._unknown) <= MOST_UNKNOWN_SHARE * len(
-            sample
-        )
-
     def _prompt(self, ids: tuple[int, ...]) -> Prompt:
         ids = self._before + ids + self._after
         start = min(self._unpooled, len(ids) - 1)
         return Prompt((), ids, (), (Tap(1, start, start + 1 if self._first_only else len(ids)),))
+
+
+def passes_of(windows: Iterable[Prompt]) -> list[Pass]:
+    return [Pass(window, Model.ENCODER) for window in windows]
 
 
 def vector_of(windows: Windows, results: Results) -> Floats:

@@ -17,7 +17,7 @@ from scorer_service.engine.job import Job
 from scorer_service.engine.scheduler import Scheduler, run_alone
 from scorer_service.errors import SetupError
 from scorer_service.judging.encoder import Encoder, Preparation, vector_of
-from scorer_service.judging.readouts.base import Results
+from scorer_service.judging.reading import Results
 from scorer_service.models.checkpoint import fingerprint
 from scorer_service.models.speed_up import project_linears
 

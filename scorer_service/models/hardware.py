@@ -1,4 +1,4 @@
-"""Chooses and prepares the device, and says what a GPU lacks before anything downloads."""
+"""Chooses and prepares the device, and says what it lacks before anything downloads."""
 
 import ctypes
 import logging
@@ -15,6 +15,8 @@ import torch
 
 from scorer_service.engine.device import has_bfloat16
 from scorer_service.errors import SetupError
+from scorer_service.models.host_limits import host_memory_bytes
+from scorer_service.models.speed_up import LARGE_MODEL_WEIGHTS
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +27,10 @@ GIB = 2**30
 # The least that a GPU needs beside the weights and the cache, for the requests that are running.
 WORKING_BYTES = GIB
 CPU_CACHE_BYTES = CPU_CHUNK_BYTES = GIB
-# To suggest for a small card: tested models, largest first, with their numbers of weights.
+# To suggest for a small machine: tested models, largest first, with their numbers of weights.
 SMALL_MODELS = {
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": 1_711_376_384,
-    "HuggingFaceTB/SmolLM2-360M-Instruct": 361_821_120,
+    "ibm-granite/granite-4.0-350m": 352_379_904,
 }
 USE_THE_CPU = "or set SCORER_DEVICE=cpu"
 
@@ -63,7 +65,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
             "SCORER_DTYPE=int8 is for a CPU; set SCORER_DEVICE=cpu or SCORER_DTYPE=auto"
         )
     if name == "bfloat16" and device.type == "cuda" and not has_bfloat16(device):
-        fitting = _model_that_fits(device, torch.float32)
+        fitting = _model_that_fits(torch.cuda.mem_get_info(device)[0], torch.float32)
         raise SetupError(
             f"{torch.cuda.get_device_name(device)} cannot compute in bfloat16. Set "
             f"SCORER_DTYPE=auto, with a model that fits in float32{fitting}, {USE_THE_CPU}"
@@ -73,8 +75,19 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
-def require_room(device: torch.device, parameters: int, dtype: torch.dtype, model: str) -> None:
-    if device.type != "cuda":
+def require_room(
+    device: torch.device, parameters: int, dtype: torch.dtype, model: str, adapted: bool = False
+) -> None:
+    if device.type == "cpu":
+        # A large model's weights are held in 16 bits even where it computes in 32.
+        compact = parameters > LARGE_MODEL_WEIGHTS and not adapted
+        needed = _needed_bytes(parameters, torch.bfloat16 if compact else dtype)
+        if needed > (memory := host_memory_bytes()):
+            raise SetupError(
+                f"{model} needs {needed / GIB:.1f} GiB of memory, but this machine or container "
+                f"has {memory / GIB:.1f} GiB. Give it more, or choose a smaller --model"
+                f"{_model_that_fits(memory, torch.bfloat16)}"
+            )
         return
     free, needed = torch.cuda.mem_get_info(device)[0], _needed_bytes(parameters, dtype)
     if needed > free:
@@ -82,7 +95,7 @@ def require_room(device: torch.device, parameters: int, dtype: torch.dtype, mode
         raise SetupError(
             f"{model} needs {needed / GIB:.1f} GiB{why}, but {torch.cuda.get_device_name(device)} "
             f"has {free / GIB:.1f} GiB free. Choose a smaller --model"
-            f"{_model_that_fits(device, dtype)}, {USE_THE_CPU}"
+            f"{_model_that_fits(free, dtype)}, {USE_THE_CPU}"
         )
 
 
@@ -102,8 +115,7 @@ def _needed_bytes(parameters: int, dtype: torch.dtype) -> int:
     return parameters * dtype.itemsize + WORKING_BYTES
 
 
-def _model_that_fits(device: torch.device, dtype: torch.dtype) -> str:
-    free = torch.cuda.mem_get_info(device)[0]
+def _model_that_fits(free: int, dtype: torch.dtype) -> str:
     fitting = (name for name, size in SMALL_MODELS.items() if _needed_bytes(size, dtype) <= free)
     return next((f", such as {name}" for name in fitting), "")
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,21 +13,21 @@ from scorer_service.engine.contract import Engine
 from scorer_service.engine.scheduler import Scheduler
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Basis
+from scorer_service.judging.catalogue import ModelTraits, Readouts
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
-from scorer_service.judging.readouts.catalogue import ModelTraits, Readouts
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.readouts.template.readout import Template
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 from scorer_service.models import check, checkpoint, engines, hardware, int8, remote
 from scorer_service.models.encoder import load_encoder
+from scorer_service.models.host_limits import follow_cpu_limit
 from scorer_service.models.prompt_file import load_template
 from scorer_service.models.source import ModelSource, find_source
-from scorer_service.models.threads import follow_cpu_limit
 from scorer_service.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_MODELS = {"cuda": "Qwen/Qwen3.5-4B", "cpu": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+DEFAULT_MODELS = {"cuda": "Qwen/Qwen3.5-4B", "cpu": "HuggingFaceTB/SmolLM3-3B"}
 MOST_QUEUE_TOKENS = 2**18
 # About what a few cores compute before a request's deadline.
 CPU_QUEUE_FLOP = 40e12
@@ -41,12 +43,15 @@ class LoadedModel(NamedTuple):
     description: str
 
 
-def load(settings: Settings, encoder_for_fits: bool = False) -> LoadedModel:
+def load(settings: Settings, fitted: Sequence[Basis] = ()) -> LoadedModel:
+    """`fitted` is what the live fits were made with."""
     follow_cpu_limit()
-    loaded = _remote(settings) if settings.engine == "vllm" else _local(settings)
+    loaded = _remote(settings) if settings.engine == "vllm" else _local(settings, fitted)
     own, traits = loaded.readouts.own, loaded.readouts.traits
-    may_blend = settings.readout == "auto" and (settings.fits or not traits.keeps_balanced)
-    wanted = may_blend or settings.readout == "names" or encoder_for_fits
+    for_auto = settings.readout == "auto" and (settings.fits or not traits.trained)
+    wanted = (
+        for_auto or settings.readout in ("names", "shortlist") or any(b.encoder for b in fitted)
+    )
     if wanted and isinstance(own, Plain) and settings.encoder.lower() != "none":
         thread = loaded.engine.thread if isinstance(loaded.engine, Scheduler) else None
         device = hardware.choose_device(settings.device if thread else "cpu")
@@ -58,11 +63,11 @@ def load(settings: Settings, encoder_for_fits: bool = False) -> LoadedModel:
     return loaded
 
 
-def _local(settings: Settings) -> LoadedModel:
+def _local(settings: Settings, fitted: Sequence[Basis]) -> LoadedModel:
     device = hardware.choose_device(settings.device)
     dtype = hardware.choose_dtype(settings.dtype, device)
     hardware.hide_unusable_kernels(device, dtype)
-    source = find_source(settings, DEFAULT_MODELS[device.type])
+    source = find_source(settings, _model_of(fitted, settings) or DEFAULT_MODELS[device.type])
     logger.info("loading %s", source.checkpoint)
 
     # The small files first, so that an unusable model is refused before its weights download.
@@ -72,7 +77,7 @@ def _local(settings: Settings) -> LoadedModel:
     engines.refuse_unless_auto(settings.engine, check.why_unsupported(config.get_text_config()))
     parameters = checkpoint.count_parameters(config)
     if not (quantised := checkpoint.check_quantisation(source.checkpoint, config, device)):
-        hardware.require_room(device, parameters, dtype, source.name)
+        hardware.require_room(device, parameters, dtype, source.name, bool(source.adapter))
     as_stored = dtype == torch.float32 and not (
         quantised or source.adapter
     )  # The engine widens it.
@@ -124,6 +129,24 @@ def _local(settings: Settings) -> LoadedModel:
         min(affordable or MOST_QUEUE_TOKENS, MOST_QUEUE_TOKENS),
         f"the {name} engine ({device}, {precision})",
     )
+
+
+def _model_of(fitted: Sequence[Basis], settings: Settings) -> str | None:
+    """So that a new default model strands no folder of fits."""
+    if settings.model or settings.adapter or not (names := sorted({b.model for b in fitted})):
+        return None
+    if len(names) > 1:
+        raise SetupError(
+            f"the live fits in {settings.fits} were made with {' and '.join(names)}, and a server "
+            "has one model. Make versions of one model live with `scorer fits use`, or fit the "
+            "others again into a folder of their own"
+        )
+    if "/" not in names[0] and not Path(names[0]).is_dir():
+        raise SetupError(
+            f"the fits in {settings.fits} were made with the weights in a folder named "
+            f"{names[0]}. Set SCORER_MODEL to its path"
+        )
+    return names[0]
 
 
 def _remote(settings: Settings) -> LoadedModel:

@@ -13,12 +13,12 @@ from scorer_service.fits.fit import Basis, Correction, Figures, Fit, Method, row
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.ordering import places_in
 from scorer_service.judging.questions import Kind, Question
-from scorer_service.judging.readouts.base import Floats
-from scorer_service.judging.readouts.blended import option_text
-from scorer_service.quality import learners, selection
+from scorer_service.judging.reading import Floats
+from scorer_service.judging.readouts.names import option_text
+from scorer_service.quality import learners, observing, selection
 from scorer_service.quality.examples import Example, by_question, option_names
 from scorer_service.quality.metrics import Metrics, Outcome, measure
-from scorer_service.quality.observing import Advance, observe, plan_for
+from scorer_service.quality.observing import Advance, plan_for
 from scorer_service.quality.selection import SCORES, Candidate, Rows
 from scorer_service.service.evaluator import Evaluator
 
@@ -39,6 +39,7 @@ class _Seen(NamedTuple):
     examples: list[Example]
     rows: Rows
     label_masses: list[float]
+    readout: str
 
     def outcomes(self, log_probs: Floats, method: Method | None = None) -> list[Outcome]:
         masses = [1.0] * len(log_probs) if method is Method.HEAD else self.label_masses
@@ -63,7 +64,7 @@ class Fitter:
         # With a temperature for a type, a server's `auto` is `balanced`.
         as_balanced = for_types and evaluator.readout == "auto"
         self._readout = "balanced" if as_balanced else evaluator.unfitted_readout
-        self._head_inputs = [name for name in HEAD_INPUTS if name in evaluator.readouts]
+        self._head_inputs = [name for name in HEAD_INPUTS if name in evaluator.readouts.sources]
         self.notes: list[str] = []
         self.groups = self._usable_groups(examples)
         for group in self.groups:  # Fails now, not after minutes of scoring.
@@ -130,7 +131,8 @@ class Fitter:
 
     async def _observe(self, group: list[Example], inputs: list[str], advance: Advance) -> _Seen:
         evaluator, first = self._evaluator, group[0]
-        scores, masses = await observe(evaluator, group, self._readout, advance)
+        readout = self._concrete_readout(group)
+        scores, masses = await observing.scores(evaluator, group, readout, advance)
         described = [
             first._replace(state=text, label=place)
             for place, text in enumerate(_descriptions(first.question))
@@ -138,18 +140,27 @@ class Fitter:
         ]
         values, described_values = {SCORES: scores}, {}
         for name in inputs:
-            try:
-                plan_for(evaluator, max(group + described, key=lambda e: len(e.state)), name)
-            except SetupError:  # This prompt is too long, though the readout's is not.
+            longest = max(group + described, key=lambda e: len(e.state))
+            if not observing.fits_the_context(evaluator, longest, name):
                 advance(len(group))
                 continue
-            values[name] = (await observe(evaluator, group, name, advance)).values
-            extra = (await observe(evaluator, described, name, lambda _: None)).values
+            values[name] = await observing.features(evaluator, group, name, advance)
+            extra = await observing.features(evaluator, described, name, lambda _: None)
             described_values[name] = extra.reshape(len(described), values[name].shape[1])
         temperature = evaluator.temperatures.for_kind(first.question.kind)
         more = Rows(np.array([e.label for e in described], int), described_values, temperature)
         rows = Rows(np.array([e.label for e in group]), values, temperature, more)
-        return _Seen(group, rows, masses)
+        return _Seen(group, rows, masses, readout)
+
+    def _concrete_readout(self, group: list[Example]) -> str:
+        """What `auto` picks for the middle row by length, as its rules may change under a fit."""
+        by_length = sorted(group, key=lambda example: len(example.state))
+        middle = plan_for(self._evaluator, by_length[len(group) // 2], self._readout)
+        try:
+            plan_for(self._evaluator, by_length[-1], name := middle.questions[0].reading.name)
+        except SetupError:  # The longest row has room only in the readout that it gets itself.
+            return plan_for(self._evaluator, by_length[-1], self._readout).questions[0].reading.name
+        return name
 
     def _fit_question(self, seen: _Seen) -> Fitted:
         candidate, correction, log_probs = selection.choose(seen.rows, self._candidates(seen))
@@ -181,7 +192,7 @@ class Fitter:
             name,
             question.kind,
             question,
-            tuple(self._readout if source == SCORES else source for source in inputs),
+            tuple(seen.readout if source == SCORES else source for source in inputs),
             correction,
             self._basis,
             _hashes(seen.examples),
@@ -232,7 +243,7 @@ class Fitter:
             f"It applies to every {kind} question that has no fit of its own."
         )
         hashes = _hashes([example for group in observed for example in group.examples])
-        blends = self._readout == "names"
+        blends = self._readout in ("names", "shortlist")
         basis = self._basis if blends else replace(self._basis, encoder=None, encoder_digest=None)
         fit = Fit(kind, kind, None, (self._readout,), correction, basis, hashes)
         measured = (measure(outcomes, self._precision) for outcomes in (before, after))

@@ -8,7 +8,7 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
 
 from scorer_service.fits.fit import Correction, Method, Scope, likeness
-from scorer_service.judging.readouts.base import Floats
+from scorer_service.judging.reading import Floats
 
 Labels = NDArray[np.int64]
 

@@ -9,7 +9,7 @@ import numpy as np
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Request
-from scorer_service.judging.readouts.base import Floats
+from scorer_service.judging.reading import Floats, Reading, State
 from scorer_service.quality.examples import Example
 from scorer_service.service.evaluator import Evaluator
 from scorer_service.service.plan import Plan
@@ -22,22 +22,41 @@ NAMESPACE = "fit"
 
 
 class Observed(NamedTuple):
-    values: Floats  # [rows, size], with a readout's options in the question's order.
+    values: Floats  # [rows, options], in the question's order.
     label_masses: list[float]
 
 
-async def observe(
+async def scores(
     evaluator: Evaluator, examples: Sequence[Example], readout: str, advance: Advance
 ) -> Observed:
     async def one(example: Example) -> tuple[Floats, float]:
-        plan = plan_for(evaluator, example, readout)
-        [item], results = plan.questions, await evaluator.run(plan, NAMESPACE)
-        values = item.reading.values(results)
-        in_order = values[item.places] if item.reading.from_labels else values
-        return in_order, item.reading.label_mass(results)
+        [item] = plan_for(evaluator, example, readout).questions
+        results = await evaluator.run(item.reading.passes, NAMESPACE, readings=[item.reading])
+        return item.reading.values(results)[item.places], item.reading.label_mass(results)
 
     found = await _each(one, examples, advance)
     return Observed(np.array([values for values, _ in found]), [mass for _, mass in found])
+
+
+async def features(
+    evaluator: Evaluator, examples: Sequence[Example], source: str, advance: Advance
+) -> Floats:
+    """[rows, size]"""
+
+    async def one(example: Example) -> Floats:
+        reading = _features(evaluator, example, source)
+        return reading.values(await evaluator.run(reading.passes, NAMESPACE))
+
+    return np.array(await _each(one, examples, advance))
+
+
+def fits_the_context(evaluator: Evaluator, example: Example, source: str) -> bool:
+    views = _features(evaluator, example, source).views
+    return all(prompt.length <= evaluator.limits.sequence for prompt, _ in views)
+
+
+def _features(evaluator: Evaluator, example: Example, source: str) -> Reading:
+    return evaluator.readouts.sources[source].features(example.question, State(example.state))
 
 
 async def answer(

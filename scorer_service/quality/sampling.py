@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.cluster import KMeans
 
 from scorer_service.judging.answers import Answer
-from scorer_service.judging.readouts.base import Floats
+from scorer_service.judging.reading import Floats
 
 # For each row that is wanted: so many are scored, and so many of the least sure ones are kept.
 SCORED_FOR_EACH, DOUBTFUL_FOR_EACH = 20, 3

@@ -12,7 +12,7 @@ from sklearn.model_selection import KFold, PredefinedSplit
 from threadpoolctl import threadpool_limits
 
 from scorer_service.fits.fit import Correction, Method
-from scorer_service.judging.readouts.base import Floats
+from scorer_service.judging.reading import Floats
 from scorer_service.quality import learners
 from scorer_service.quality.learners import Labels
 

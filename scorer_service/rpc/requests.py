@@ -3,10 +3,19 @@
 import json
 import math
 from collections.abc import Iterable, Sized
+from typing import get_args
 
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.intake import limits, strict_json
-from scorer_service.judging.questions import Form, JsonText, Kind, Option, Question, Request
+from scorer_service.judging.questions import (
+    Form,
+    JsonText,
+    Kind,
+    Option,
+    Question,
+    ReadoutName,
+    Request,
+)
 from scorer_service.judging.wording import NO, PROMPT_FORMAT_VERSION, YES
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -35,18 +44,11 @@ def read_request(message: pb.EvaluateRequest) -> Request:
 
 
 def _readout(message: pb.EvaluateRequest) -> str | None:
-    allowed = {
-        pb.READOUT_UNSPECIFIED: None,
-        pb.READOUT_PLAIN: "plain",
-        pb.READOUT_BALANCED: "balanced",
-        pb.READOUT_NAMES: "names",
-        pb.READOUT_AUTO: "auto",
-    }
-    if message.readout not in allowed:
-        raise _invalid(
-            "readout", "must be READOUT_PLAIN, _BALANCED, _NAMES or _AUTO, or be left out"
-        )
-    return allowed[message.readout]
+    allowed = {getattr(pb, f"READOUT_{name.upper()}"): name for name in get_args(ReadoutName)}
+    if message.readout and message.readout not in allowed:
+        names = ", ".join(map(pb.Readout.Name, allowed))
+        raise _invalid("readout", f"must be one of {names}, or be left out")
+    return allowed.get(message.readout)
 
 
 def read_question(message: pb.Question, field: str) -> Question | str:

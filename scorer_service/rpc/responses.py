@@ -25,9 +25,9 @@ def evaluate_response(
         message = response.answers.add(
             id=question.id,
             label_mass=answer.label_mass,
-            readout=f"READOUT_{item.reading.readout.upper()}",
+            readout=f"READOUT_{item.reading.name.upper()}",
             fit_method=_method(item.fit) if item.fit else None,
-            used_encoder=bool(item.reading.encoded),
+            used_encoder=item.reading.uses_encoder,
             near_miss=str(item.near_miss or ""),
             seen_in_fit=item.seen_in_fit,
         )

@@ -10,6 +10,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from scorer_service.fits.fit import Method
 from scorer_service.rpc.classifier_metrics import ClassifierMetrics
 from scorer_service.service.call import Call
 
@@ -67,7 +68,8 @@ class Telemetry:
             self._requested.inc(call.input_tokens)
             self._answers.inc(call.questions)
             for item, answer in call.answers:
-                if item.reading.from_labels and answer.label_mass < LOW_LABEL_MASS:
+                by_head = item.fit and item.fit.correction.method is Method.HEAD
+                if not by_head and answer.label_mass < LOW_LABEL_MASS:
                     self._low_mass.inc()
                 self._classifiers.report(item, answer, trace.request_id)
         line = {

@@ -2,21 +2,22 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from scorer_service.engine.contract import Engine, Prompt, PromptResult, Trace
+from scorer_service.engine.contract import Engine, Prompt, Trace
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.fits.fit import Fit, row_hash, state_digest
 from scorer_service.fits.lookup import Fits
 from scorer_service.intake.turns import Steps
 from scorer_service.judging.answers import Answer, softmax
 from scorer_service.judging.budget import Budget, TokenLimits
+from scorer_service.judging.catalogue import Readouts
 from scorer_service.judging.ordering import places_in
 from scorer_service.judging.questions import Kind, Question, Request
-from scorer_service.judging.readouts.base import Results, State
-from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.reading import Model, Pass, Reading, Results, State
 from scorer_service.judging.sandbox import SANDBOX
 from scorer_service.judging.wording import question_part
 from scorer_service.service.plan import Plan, QuestionPlan, plan_of
@@ -82,7 +83,7 @@ class Evaluator:
                 budget.check_length(
                     index, prompt, lambda: len(tokenizer.parts([f": {state.text}"])[0])
                 )
-            for prompt in item.counted_prompts:
+            for prompt in item.reading.counted_prompts:
                 budget.add(prompt)
             questions.append(item)
             yield
@@ -98,29 +99,40 @@ class Evaluator:
             sorted(fit.digest for fit in self.fits),
         ]
 
-    async def run(self, plan: Plan, namespace: str, trace: Trace | None = None) -> Results:
-        async def run_on(
-            engine: Engine, prompts: list[Prompt]
-        ) -> list[tuple[Prompt, PromptResult]]:
-            results = await engine.score(prompts, namespace, trace) if prompts else []
-            if not all(math.isfinite(value) for result in results for value in result.log_probs):
-                raise ScorerError(
-                    Reason.ENGINE_FAILURE, "the model gave a score that is not finite"
-                )
-            return list(zip(prompts, results, strict=True))
+    async def run(
+        self,
+        passes: Sequence[Pass],
+        namespace: str,
+        trace: Trace | None = None,
+        readings: Iterable[Reading] = (),
+    ) -> Results:
+        """Run the passes, and then the readings' follow-ups."""
+        results = Results()
 
-        if not plan.encoded or not (encoder := self.readouts.encoder):
-            return Results(await run_on(self.engine, plan.prompts))
-        if not plan.prompts:
-            return Results(await run_on(encoder.engine, plan.encoded))
-        # Both at once, so that a request does not wait twice for a neighbour's chunk.
-        try:
-            async with asyncio.TaskGroup() as group:  # If one fails, the other stops.
-                encoded = group.create_task(run_on(encoder.engine, plan.encoded))
-                scored = group.create_task(run_on(self.engine, plan.prompts))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-        return Results(encoded.result() + scored.result())
+        async def run_on(engine: Engine, prompts: list[Prompt]) -> None:
+            found = await engine.score(prompts, namespace, trace)
+            if not all(math.isfinite(value) for result in found for value in result.log_probs):
+                problem = "the model gave a score that is not finite"
+                raise ScorerError(Reason.ENGINE_FAILURE, problem)
+            results.add(zip(prompts, found, strict=True))
+
+        async def run_all(passes: Sequence[Pass]) -> None:
+            by_model = defaultdict[Model, list[Prompt]](list)
+            for one in passes:
+                by_model[one.model].append(one.prompt)
+            try:
+                async with asyncio.TaskGroup() as group:  # If one fails, the other stops.
+                    for model, prompts in by_model.items():
+                        group.create_task(run_on(self._engine_of(model), prompts))
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+
+        await run_all(passes)
+        later: list[Pass] = []
+        for follow_up in filter(None, (reading.follow_up for reading in readings)):
+            later += await asyncio.to_thread(follow_up, results)
+        await run_all(later)
+        return results
 
     async def aclose(self) -> None:
         await self.engine.aclose()
@@ -129,8 +141,12 @@ class Evaluator:
             await self.readouts.encoder.engine.aclose()
 
     async def score(self, plan: Plan, namespace: str, trace: Trace | None = None) -> list[Answer]:
-        results = await self.run(plan, namespace, trace)
+        results = await self.run(plan.passes, namespace, trace, (q.reading for q in plan.questions))
         return [self._answer(item, results, plan.temperature) for item in plan.questions]
+
+    def _engine_of(self, model: Model) -> Engine:
+        encoder = self.readouts.encoder
+        return encoder.engine if encoder and model is Model.ENCODER else self.engine
 
     def _plan_one(self, request: Request, index: int, state: State, fits: Fits) -> QuestionPlan:
         if isinstance(question := request.questions[index], str):

@@ -1,12 +1,11 @@
 """A request as prompts, with what it will cost."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from scorer_service.engine.contract import Prompt, label_branches
 from scorer_service.fits.fit import Fit
 from scorer_service.judging.questions import Question
-from scorer_service.judging.readouts.base import Reading
+from scorer_service.judging.reading import Model, Pass, Reading
 
 
 class QuestionPlan(NamedTuple):
@@ -23,17 +22,10 @@ class QuestionPlan(NamedTuple):
         """The fit, unless that is for a whole type."""
         return self.fit if self.fit and self.fit.question else None
 
-    @property
-    def counted_prompts(self) -> Sequence[Prompt]:
-        """What usage and the limits on tokens count."""
-        views = self.reading.views
-        return [views[0].prompt] if views else self.reading.encoded
-
 
 class Plan(NamedTuple):
     questions: list[QuestionPlan]
-    prompts: list[Prompt]
-    encoded: list[Prompt]
+    passes: list[Pass]
     temperature: float
     input_tokens: int
     distinct_tokens: int  # What the engine must compute for a state that is new to it.
@@ -43,20 +35,19 @@ class Plan(NamedTuple):
 
 def plan_of(questions: list[QuestionPlan], temperature: float) -> Plan:
     readings = [item.reading for item in questions]
-    prompts = list({id(v.prompt): v.prompt for r in readings for v in r.views}.values())
     scopes = [item.scope for item in questions if item.scope]
-    encoded = list({id(prompt): prompt for r in readings + scopes for prompt in r.encoded}.values())
-    usage = sum(p.length + _label_tokens(p) for item in questions for p in item.counted_prompts)
+    passes = list({id(one.prompt): one for r in readings + scopes for one in r.passes}.values())
+    usage = sum(p.length + _label_tokens(p) for r in readings for p in r.counted_prompts)
+    # Beside the language model's, the encoder's work is too little to count.
+    costly = [one for one in passes if one.model is Model.LANGUAGE] or passes
     states, asked = {}, {}
-    for reading in readings:
-        for prompt, _ in reading.views:
-            if reading.question_first:
-                asked[hash(prompt.shared)] = len(prompt.shared) - prompt.public
-            else:
-                states[id(prompt.shared)] = len(prompt.shared) - prompt.public
-    # Beside the model's, the encoder's work is too little to count.
-    own = sum(len(prompt.own) + _label_tokens(prompt) for prompt in prompts or encoded)
-    return Plan(questions, prompts, encoded, temperature, usage, own + sum(states.values()), asked)
+    for prompt, _, question_first in costly:
+        if question_first:
+            asked[hash(prompt.shared)] = len(prompt.shared) - prompt.public
+        else:
+            states[id(prompt.shared)] = len(prompt.shared) - prompt.public
+    own = sum(len(one.prompt.own) + _label_tokens(one.prompt) for one in costly)
+    return Plan(questions, passes, temperature, usage, own + sum(states.values()), asked)
 
 
 def _label_tokens(prompt: Prompt) -> int:

@@ -18,8 +18,8 @@ from scorer_service.fits.lookup import Fits
 from scorer_service.fits.registry import Registry
 from scorer_service.judging.budget import TokenLimits
 from scorer_service.judging.questions import Kind
+from scorer_service.judging.reading import Pass
 from scorer_service.service.evaluator import Evaluator, Temperatures
-from scorer_service.service.plan import Plan
 from scorer_service.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -69,15 +69,14 @@ class ServedModel:
 
     async def probe(self) -> None:
         """A real forward pass. Raises ScorerError if it fails."""
-        plan = Plan([], [self.evaluator.readouts.own.probe], [], 1, 0, 0, {})
-        await self.evaluator.run(plan, "probe", Trace("probe"))
+        await self.evaluator.run([Pass(self.evaluator.readouts.own.probe)], "probe", Trace("probe"))
 
 
 def load_model(settings: Settings) -> ServedModel:
     from scorer_service.models.loading import load  # It imports torch, which takes seconds.
 
     stored = Folder(settings.fits).live_fits() if settings.fits else []
-    loaded = load(settings, encoder_for_fits=any(fit.basis.encoder for fit in stored))
+    loaded = load(settings, [fit.basis for fit in stored])
     source, basis, readouts = loaded.source, loaded.basis, loaded.readouts
     check = partial(Fit.why_unsuitable, basis=basis, readouts=readouts)
     registry = Registry(settings.fits, check) if settings.fits else None

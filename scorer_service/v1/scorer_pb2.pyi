@@ -16,6 +16,8 @@ class Readout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     READOUT_AUTO: _ClassVar[Readout]
     READOUT_ENCODER: _ClassVar[Readout]
     READOUT_TEMPLATE: _ClassVar[Readout]
+    READOUT_QUESTION_FIRST: _ClassVar[Readout]
+    READOUT_SHORTLIST: _ClassVar[Readout]
 
 class FitMethod(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -33,6 +35,8 @@ READOUT_NAMES: Readout
 READOUT_AUTO: Readout
 READOUT_ENCODER: Readout
 READOUT_TEMPLATE: Readout
+READOUT_QUESTION_FIRST: Readout
+READOUT_SHORTLIST: Readout
 FIT_METHOD_UNSPECIFIED: FitMethod
 FIT_METHOD_TEMPERATURE: FitMethod
 FIT_METHOD_TEMPERATURE_AND_BIAS: FitMethod

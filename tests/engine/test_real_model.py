@@ -59,7 +59,7 @@ def test_the_reference_engine_serves_the_same_scores(model):
     assert "reference" in reference.description
     assert "tree" in model.description
 
-    prompts = model.evaluator.plan(read_request(rpc(rpc_choice("a", "b", "c")))).prompts
+    prompts = [model.evaluator.plan(read_request(rpc(rpc_choice("a", "b", "c")))).passes[0].prompt]
 
     async def both():
         async with reference.running():
@@ -74,7 +74,7 @@ def test_granite_runs_on_the_tree_and_gives_what_transformers_gives():
     served = load_model(Settings(model=name, device="cpu", dtype="float32", engine="tree"))
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     request = read_request(rpc(rpc_choice("bus", "boat"), rpc_choice("a", "b"), readout=1))
-    prompts = served.evaluator.plan(request).prompts
+    prompts = [one.prompt for one in served.evaluator.plan(request).passes]
 
     async def score():
         async with served.running():

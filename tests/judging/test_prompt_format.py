@@ -1,7 +1,7 @@
 """Prompt format 1, to the letter. Stored fits and adapters depend on it."""
 
 from scorer_service.judging.questions import Kind, Option, Question
-from scorer_service.judging.readouts.base import State
+from scorer_service.judging.reading import State
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 
 SYSTEM = """\
@@ -46,7 +46,7 @@ def test_the_wording(model, tokenizer):
         text = tokenizer.decode(readouts.own.prompt(question, state).token_ids)
         assert text == opening + turn(f'Text: "Hi"\n\nQuestion: {asked}')
 
-    head = readouts["head"].prompt(PET, state)
+    head = readouts.sources["head"].prompt(PET, state)
     message = "Question: Which?\n- cat: Purrs\n- dog\n\nText:\nHi\n\nAnswer."
     expected = SYSTEM + turn(message, "In one word, the answer is")
     assert list(head.token_ids) == tokenizer.encode(expected)

@@ -10,10 +10,10 @@ import torch
 from transformers import BertConfig, BertModel, BertTokenizer
 
 from scorer_service.errors import SetupError
-from scorer_service.fits.fit import Scope
+from scorer_service.fits.fit import Correction, Method, Scope
+from scorer_service.judging.catalogue import Readouts
 from scorer_service.judging.encoder import vector_of
-from scorer_service.judging.readouts.base import Results, State
-from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.reading import Results, State
 from scorer_service.models.encoder import load_encoder
 from tests.fits.samples import leaning
 
@@ -90,14 +90,15 @@ def test_a_fit_keeps_the_vectors_that_it_was_made_with(tmp_path, model):
 
     def made_with(digest):
         basis = replace(served, encoder_digest=digest)
-        return leaning(inputs=("encoder",), basis=basis, scope=Scope(np.eye(16), 0))
+        fit = leaning(inputs=("encoder",), basis=basis, scope=Scope(np.eye(16), 0))
+        return replace(fit, correction=Correction(Method.HEAD, 1))
 
     for digest, words in (earlier, "the Bus"), (encoder.digest, "query : the bus"):
         fit, state = made_with(digest), State("the Bus")
         assert fit.why_unsuitable(served, readouts) is None
         for read in fit.read, fit.read_scope:
             reading = read(readouts, fit.question, state)
-            assert reading.values(results_of(encoder, reading.encoded)) == expected(words)
+            assert reading.values(results_of(encoder, reading.counted_prompts)) == expected(words)
     other = made_with(encoder_in(tmp_path / "other", "bus: ").digest)
     assert "another encoder" in other.why_unsuitable(served, readouts)
 

@@ -60,7 +60,7 @@ def test_an_unfit_card_is_named_before_the_weights_download(card, monkeypatch, t
     ("dtype", "free_gib", "words"),
     [
         ("auto", 14.6, "needs 16.7 GiB in float32, .* such as HuggingFaceTB/SmolLM2-1.7B-Instruct"),
-        ("auto", 5, "such as HuggingFaceTB/SmolLM2-360M-Instruct"),
+        ("auto", 5, "such as ibm-granite/granite-4.0-350m"),
         ("bfloat16", 14.6, "cannot compute in bfloat16.* such as HuggingFaceTB/SmolLM2-1.7B"),
     ],
 )
@@ -133,3 +133,13 @@ def test_a_missing_compiler_is_named_and_turns_off_the_kernels_that_need_it(monk
         hardware.hide_unusable_kernels(torch.device("cuda"), torch.bfloat16)
         assert sys.modules["fla"] is None
     assert "Install gcc" in caplog.text
+
+
+def test_a_container_without_the_memory_is_told_before_the_download(monkeypatch, tmp_path):
+    (limit := tmp_path / "memory.max").write_text(f"{5 * 2**30}\n")
+    (unlimited := tmp_path / "other").write_text("max\n")
+    monkeypatch.setattr("scorer_service.models.host_limits.MEMORY_LIMITS", (limit, unlimited))
+    monkeypatch.setattr(checkpoint, "count_parameters", lambda config: 3_075_098_624)
+    monkeypatch.delattr(checkpoint, "load_weights")
+    with pytest.raises(SetupError, match=r"needs 6.7 GiB .* has 5.0 GiB.* such as .*SmolLM2-1.7B"):
+        load_model(Settings(model=MODEL, device="cpu"))

@@ -27,7 +27,7 @@ spec:
           readinessProbe: {grpc: {port: 50051}, periodSeconds: 2, timeoutSeconds: 5}
           livenessProbe: {grpc: {port: 50051}, periodSeconds: 30, timeoutSeconds: 10, failureThreshold: 6}
           resources:
-            requests: {cpu: "4", memory: 6Gi}
+            requests: {cpu: "4", memory: 10Gi}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from scorer_service.judging.ordering import as_people_sort
 from scorer_service.judging.questions import Kind, Question
-from scorer_service.judging.readouts.base import Reading, State, View, label_reading
+from scorer_service.judging.reading import Reading, State, View, label_reading
 from scorer_service.judging.readouts.plain import Plain
 
 

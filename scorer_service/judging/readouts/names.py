@@ -11,7 +11,7 @@ from scorer_service.judging import wording
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.ordering import as_people_sort
 from scorer_service.judging.questions import Kind, Option, Question
-from scorer_service.judging.readouts.base import Reading, State, View, label_reading
+from scorer_service.judging.reading import Reading, State, View, label_reading
 
 LONGEST_NAME_CHARS = 80
 # The instructions follow each text too, which helps a small model, while that costs this little.
@@ -29,14 +29,22 @@ class Names:
 
     def read(self, question: Question, state: State) -> Reading:
         view = View(self.prompt(question, state), range(len(question.options)))
-        return label_reading("names", [view])._replace(question_first=True)
+        return label_reading("names", [view], question_first=True)
 
     def prompt(self, question: Question, state: State) -> Prompt:
-        question = wording.quoted(question)
+        shared, labels = self._question(wording.quoted(question))
+        own = self.after_question(question, state.text)
+        return Prompt(shared, own, labels, public=len(self._opening))
+
+    def after_question(self, question: Question, text: str) -> TokenIds:
+        before_answer = _before_answer(wording.quoted(question))
+        return self._tokenizer.parts([f': "{wording.quote(text)}"{before_answer}'])[0]
+
+    def _question(self, question: Question) -> tuple[TokenIds, tuple[TokenIds, ...]]:
+        """All up to the state, and the labels."""
         instructions = question.instructions or wording.NO_INSTRUCTIONS
         names, labels = self._names_and_labels(question.options)
-        repeats = len(instructions) <= min(REPEATED_CHARS, ALL_REPEATED_CHARS / len(names))
-        before_answer = f"\nQuestion: {instructions}\nAnswer:" if repeats else "\nAnswer:"
+        before_answer = _before_answer(question)
 
         listed, examples = [], []
         for name, option in zip(names, question.options, strict=True):
@@ -45,10 +53,8 @@ class Names:
             if meaning or question.kind is not Kind.YES_NO:  # "Yes" is no example of a yes.
                 examples.append(f': "{meaning or name}"{before_answer} {name}\n\nText')
         asked = f": {instructions}\nOptions:\n{''.join(listed)}Answer with one option for each text"
-        texts = [asked, "".join(examples), f': "{wording.quote(state.text)}"{before_answer}']
-        asked_ids, example_ids, own = self._tokenizer.parts(texts)
-        shared = self._opening + asked_ids + self._turn + example_ids
-        return Prompt(shared, own, labels, public=len(self._opening))
+        asked_ids, example_ids = self._tokenizer.parts([asked, "".join(examples)])
+        return self._opening + asked_ids + self._turn + example_ids, labels
 
     def _names_and_labels(
         self, options: Sequence[Option]
@@ -62,6 +68,16 @@ class Names:
     def _paths(self, names: list[str]) -> list[TokenIds]:
         """With what follows a name, so that none is a prefix of another."""
         return self._tokenizer.parts([f" {name}\n\nText" for name in names])
+
+
+def _before_answer(question: Question) -> str:
+    instructions = question.instructions or wording.NO_INSTRUCTIONS
+    repeats = len(instructions) <= min(REPEATED_CHARS, ALL_REPEATED_CHARS / len(question.options))
+    return f"\nQuestion: {instructions}\nAnswer:" if repeats else "\nAnswer:"
+
+
+def option_text(option: Option) -> str:
+    return ": ".join(filter(None, [spoken(option.name), option.description]))
 
 
 def spoken(name: str) -> str:

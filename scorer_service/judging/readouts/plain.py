@@ -8,7 +8,7 @@ from scorer_service.intake.limits import MAX_OPTIONS
 from scorer_service.judging import wording
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.questions import Kind, Option, Question
-from scorer_service.judging.readouts.base import Reading, State, View, label_reading
+from scorer_service.judging.reading import Reading, State, View, label_reading
 
 
 class Plain:

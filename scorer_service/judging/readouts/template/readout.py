@@ -14,7 +14,7 @@ import numpy as np
 from scorer_service.engine.contract import Prompt, TokenIds, common_length
 from scorer_service.errors import Reason, ScorerError, SetupError
 from scorer_service.judging.questions import Form, JsonText, Kind, Option, Question
-from scorer_service.judging.readouts.base import Floats, Reading, Results, State, View
+from scorer_service.judging.reading import Floats, Pass, Reading, Results, State, View
 from scorer_service.judging.readouts.template.config import PromptConfig, Type
 from scorer_service.judging.readouts.template.labels import Label, Spellings, labels_of
 from scorer_service.judging.readouts.template.renderer import Renderer
@@ -71,7 +71,7 @@ class Template:
             by_label = np.logaddexp.reduceat(results[prompt].log_probs, starts)
             return np.asarray(by_label[order] / self._config.temperature_for(type_, count))
 
-        return Reading("template", [View(prompt, starts[order])], scores)
+        return Reading("template", [Pass(prompt)], scores, [View(prompt, starts[order])])
 
     def _prepare(self, source: Any) -> None:
         renderer, kind = self._renderer, next(k for k in TYPES if TYPES[k] in self._config.types)

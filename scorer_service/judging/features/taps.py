@@ -1,33 +1,16 @@
-"""What a fitted head can read. Each gives a vector, not scores. Fits depend on these words."""
-
-from collections.abc import Callable
+"""Means of the language model's hidden states over the state."""
 
 import numpy as np
 
 from scorer_service.engine.contract import Prompt, Tap
 from scorer_service.judging import wording
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
-from scorer_service.judging.encoder import Encoder, vector_of
 from scorer_service.judging.questions import Question
-from scorer_service.judging.readouts.base import Floats, Reading, Results, State, View
+from scorer_service.judging.reading import Floats, Pass, Reading, Results, State, View
 from scorer_service.judging.readouts.names import Names
 
 
-class _Features:
-    def arrange(self, question: Question) -> Question:
-        return question
-
-
-class EncoderVector(_Features):
-    def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
-
-    def read(self, question: Question, state: State) -> Reading:
-        windows = state.once(self._encoder.windows)
-        return Reading("encoder", [], lambda r: vector_of(windows, r), False, encoded=windows)
-
-
-class StateTaps(_Features):
+class StateTaps:
     """The prompt holds no question, so all of a request's heads on it share one pass."""
 
     def __init__(self, tokenizer: ChatTokenizer, layers: int) -> None:
@@ -35,25 +18,24 @@ class StateTaps(_Features):
         asked = tokenizer.opening((), "Say in one word what each text means")
         self._opening = asked + tokenizer.closing(".", "Text")
 
-    def read(self, question: Question, state: State) -> Reading:
-        prompt = state.once(self._prompt)
-        return Reading("head", [View(prompt, ())], _pooled(prompt), False)
+    def features(self, question: Question, state: State) -> Reading:
+        return _pooled(Pass(state.once(self._prompt)))
 
     def _prompt(self, state: str) -> Prompt:
         [own] = self._tokenizer.parts([f': "{wording.quote(state)}"\nIn one word: "'])
         return Prompt(self._opening, own, (), _taps(self._layers, len(own)), len(self._opening))
 
 
-class QuestionTaps(_Features):
+class QuestionTaps:
     """On the prompt of the `names` readout."""
 
     def __init__(self, names: Names, layers: int) -> None:
         self._names, self._layers = names, layers
 
-    def read(self, question: Question, state: State) -> Reading:
+    def features(self, question: Question, state: State) -> Reading:
         full = self._names.prompt(question, state)
         prompt = Prompt(full.shared, full.own, (), _taps(self._layers, len(full.own)), full.public)
-        return Reading("head", [View(prompt, ())], _pooled(prompt), False, question_first=True)
+        return _pooled(Pass(prompt, question_first=True))
 
 
 def _taps(layers: int, tokens: int) -> tuple[Tap, ...]:
@@ -62,5 +44,8 @@ def _taps(layers: int, tokens: int) -> tuple[Tap, ...]:
     return Tap(middle, 0, tokens), Tap(late, 0, tokens), Tap(late, tokens - 1, tokens)
 
 
-def _pooled(prompt: Prompt) -> Callable[[Results], Floats]:
-    return lambda results: np.concatenate(results[prompt].pooled)
+def _pooled(tapped: Pass) -> Reading:
+    def values(results: Results) -> Floats:
+        return np.concatenate(results[tapped.prompt].pooled)
+
+    return Reading("head", [tapped], values, [View(tapped.prompt, ())])

@@ -1,4 +1,4 @@
-"""The `names` readout, the encoder's part in it, and what `auto` picks."""
+"""The `names` readout, the encoder's part in it, and what `auto` means in a stored fit."""
 
 import asyncio
 import itertools
@@ -9,10 +9,11 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from scorer_service.errors import SetupError
+from scorer_service.fits.fit import Correction, Fit, Method
+from scorer_service.judging.catalogue import Readouts
 from scorer_service.judging.encoder import vector_of
 from scorer_service.judging.questions import Kind, Option, Question, Request
-from scorer_service.judging.readouts.base import Results
-from scorer_service.judging.readouts.catalogue import Readouts
+from scorer_service.judging.reading import Results, State
 from scorer_service.models.encoder import load_encoder
 from scorer_service.settings import Settings
 from scorer_service.v1 import scorer_pb2 as pb
@@ -78,7 +79,7 @@ def test_the_prompt_to_the_letter(model, tokenizer):
 
 def test_no_order_of_the_options_changes_an_answer(blending):
     found = [
-        dict(zip(names, probabilities(blending, choice(*names)), strict=True))
+        dict(zip(names, probabilities(blending, choice(*names), readout="names"), strict=True))
         for names in itertools.permutations(TOPICS[:3])
     ]
     assert found[1:] == [pytest.approx(found[0], abs=1e-5)] * 5
@@ -110,17 +111,12 @@ def test_no_order_of_the_options_changes_an_answer(blending):
         ({}, choice(*TOPICS), "Zwiebeln anbraten, danach Knoblauch hinzufügen", ("names", False)),
     ],
 )
-def test_what_auto_picks(blending, traits, question, state, expected):
+def test_what_a_stored_fits_auto_picks(blending, traits, question, state, expected):
     old = blending.evaluator.readouts
     readouts = Readouts(old.own, old.traits._replace(**traits), old.encoder)
-    found = reading(altered(blending, readouts=readouts), question, state)
-    assert (found.readout, bool(found.encoded)) == expected
-
-
-def test_a_long_state_with_many_questions_is_computed_once(blending):
-    questions = tuple(choice(*TOPICS, instructions=f"Topic {n}?") for n in range(20))
-    plan = blending.evaluator.plan(Request(TEXT * 100, questions))
-    assert len({id(prompt.shared) for prompt in plan.prompts}) == 1
+    fit = Fit("f", question.kind, question, ("auto",), Correction(Method.LEAN, 1), blending.basis)
+    found = fit.read(readouts, question, State(state))
+    assert (found.name, found.uses_encoder) == expected
 
 
 def test_the_encoder_leaves_label_mass_alone_and_named_readouts_without_it(blending, model):

@@ -4,29 +4,20 @@ from scorer_service.engine.contract import Prompt, Tap, TokenIds
 from scorer_service.judging import wording
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.questions import Question
-from scorer_service.judging.readouts.base import Reading, State, View
+from scorer_service.judging.reading import Pass, Reading, State, View
 
 
-class Head:
+class LastState:
     def __init__(self, tokenizer: ChatTokenizer, layers: int) -> None:
         self._tokenizer = tokenizer
         self._layers = layers
         self._opening = tokenizer.opening((), "Question")
         self._closing = tokenizer.closing(".", "In one word, the answer is")
 
-    def arrange(self, question: Question) -> Question:
-        return question
-
-    def read(self, question: Question, state: State) -> Reading:
+    def features(self, question: Question, state: State) -> Reading:
         prompt = self.prompt(question, state)
-        view = View(prompt, range(len(question.options)))
-        return Reading(
-            "head",
-            [view],
-            lambda results: results[prompt].pooled[0],
-            from_labels=False,
-            question_first=True,
-        )
+        passes, view = [Pass(prompt, question_first=True)], View(prompt, range(len(prompt.labels)))
+        return Reading("head", passes, lambda results: results[prompt].pooled[0], [view])
 
     def prompt(self, question: Question, state: State) -> Prompt:
         """No letters: the hidden state should hold an option's meaning, not its place."""

@@ -1,0 +1,84 @@
+"""The readouts and the sources of features that one loaded model offers, by name."""
+
+from typing import NamedTuple
+
+from scorer_service.judging.encoder import Encoder
+from scorer_service.judging.features.encoder_vector import EncoderVector
+from scorer_service.judging.features.last_state import LastState
+from scorer_service.judging.features.taps import QuestionTaps, StateTaps
+from scorer_service.judging.reading import FeatureSource, Readout
+from scorer_service.judging.readouts import frozen
+from scorer_service.judging.readouts.auto import Auto
+from scorer_service.judging.readouts.balanced import Balanced
+from scorer_service.judging.readouts.names import Names
+from scorer_service.judging.readouts.plain import Plain
+from scorer_service.judging.readouts.question_first import QuestionFirst
+from scorer_service.judging.readouts.shortlist import Shortlist
+from scorer_service.judging.readouts.template.readout import Template
+from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
+
+# Raise it when `auto` answers anything differently, as the fingerprint must then change.
+AUTO_VERSION = 2
+
+
+class ModelTraits(NamedTuple):
+    layers: int = 0  # How many the engine can tap.
+    parameters: int | None = None
+    context_tokens: int = 2**15
+    trained: bool = False  # On the lettered prompt.
+
+
+class Readouts(dict[str, Readout]):
+    """What the engine cannot run is absent."""
+
+    def __init__(
+        self, own: Plain | Template, traits: ModelTraits, encoder: Encoder | None = None
+    ) -> None:
+        """Weights that have a prompt of their own get no other."""
+        self.own, self.tokenizer, self.traits, self.encoder = own, own.tokenizer, traits, encoder
+        self.sources: dict[str, FeatureSource] = {}
+        self._frozen: dict[str, Readout] = {}
+        self._by_encoder: dict[str | None, Readouts] = {}
+        if encoder:
+            simpler = Readouts(own, traits, encoder.unprepared)
+            digest = encoder.unprepared.digest if encoder.unprepared else None
+            self._by_encoder = simpler._by_encoder | {digest: simpler}
+        if isinstance(own, Template):
+            super().__init__(template=own, auto=own)
+        else:
+            self._add_ours(own, traits, encoder)
+
+    def _add_ours(self, plain: Plain, traits: ModelTraits, encoder: Encoder | None) -> None:
+        balanced, names = Balanced(plain), Names(plain.tokenizer)
+        first = QuestionFirst(plain, names, traits.context_tokens)
+        shortlist = Shortlist(first, balanced, plain, encoder)
+        self.update(
+            plain=plain,
+            balanced=balanced,
+            names=frozen.blended(names, encoder),
+            question_first=first,
+            shortlist=shortlist,
+            auto=balanced if traits.trained else Auto(balanced, first, shortlist),
+        )
+        if not traits.trained:
+            self._frozen["auto"] = frozen.Auto(
+                plain, balanced, names, encoder, traits.parameters, traits.context_tokens
+            )
+        if traits.layers:
+            self.sources["head"] = LastState(plain.tokenizer, traits.layers)
+            self.sources["state_taps"] = StateTaps(plain.tokenizer, traits.layers)
+            self.sources["question_taps"] = QuestionTaps(names, traits.layers)
+        if encoder:
+            self.sources["encoder"] = EncoderVector(encoder)
+
+    def as_fits_name_it(self, name: str) -> Readout:
+        return self._frozen.get(name) or self[name]
+
+    def with_encoder(self, digest: str | None) -> "Readouts":
+        """With the encoder of this digest, or with none. For an unknown digest, these readouts."""
+        return self._by_encoder.get(digest, self)
+
+    def identity(self) -> list[object]:
+        choices = [AUTO_VERSION, self.traits.trained, self.encoder and self.encoder.digest]
+        digests = [self.own.digest, self.tokenizer.vocabulary_digest]
+        return [PROMPT_FORMAT_VERSION, self.own.probe.token_ids, *digests, *choices]
