@@ -80,6 +80,12 @@ def batch(
         bool,
         typer.Option("--keep-unverified", help="Resume with saved answers of an unknown model."),
     ] = False,
+    keep_other_model: Annotated[
+        bool,
+        typer.Option(
+            "--keep-other-model", help="Resume although the model or its settings differ."
+        ),
+    ] = False,
 ) -> None:
     """Answer the questions for every row of a file. Run it again to resume after a stop.
 
@@ -118,6 +124,8 @@ def batch(
             _admit_unverified(saved, keep_unverified)
         if any(saved.get(row.line) is None for row in table.rows()):
             with connected(settings) as session:
+                if keep_other_model:
+                    saved.replace(FINGERPRINTS, _fingerprints(session.models().models))
                 job.score(session, saved, total)
         if job.survey() != (total, digest):
             raise SetupError(f"{rows} changed during the run")
@@ -174,7 +182,10 @@ def _require_same_model(session: Session, saved: SavedProgress) -> str:
                 "Serve that to resume, or choose another --out"
             )
         saved.forget(FINGERPRINTS)
-    saved.require_same(FINGERPRINTS, fingerprints := _fingerprints(served))
+    try:
+        saved.require_same(FINGERPRINTS, fingerprints := _fingerprints(served))
+    except SetupError as error:
+        raise SetupError(f"{error}. To keep its answers even so, pass --keep-other-model") from None
     return fingerprints
 
 

@@ -7,8 +7,7 @@ from scorer_service.judging.features.encoder_vector import EncoderVector
 from scorer_service.judging.features.last_state import LastState
 from scorer_service.judging.features.taps import QuestionTaps, StateTaps
 from scorer_service.judging.reading import FeatureSource, Readout
-from scorer_service.judging.readouts import frozen
-from scorer_service.judging.readouts.auto import Auto
+from scorer_service.judging.readouts import auto, frozen
 from scorer_service.judging.readouts.balanced import Balanced
 from scorer_service.judging.readouts.names import Names
 from scorer_service.judging.readouts.plain import Plain
@@ -16,9 +15,6 @@ from scorer_service.judging.readouts.question_first import QuestionFirst
 from scorer_service.judging.readouts.shortlist import Shortlist
 from scorer_service.judging.readouts.template.readout import Template
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
-
-# Raise it when `auto` answers anything differently, as the fingerprint must then change.
-AUTO_VERSION = 2
 
 
 class ModelTraits(NamedTuple):
@@ -58,7 +54,7 @@ class Readouts(dict[str, Readout]):
             names=frozen.blended(names, encoder),
             question_first=first,
             shortlist=shortlist,
-            auto=balanced if traits.trained else Auto(balanced, first, shortlist),
+            auto=balanced if traits.trained else auto.Auto(plain, balanced, first, shortlist),
         )
         if not traits.trained:
             self._frozen["auto"] = frozen.Auto(
@@ -78,7 +74,11 @@ class Readouts(dict[str, Readout]):
         """With the encoder of this digest, or with none. For an unknown digest, these readouts."""
         return self._by_encoder.get(digest, self)
 
-    def identity(self) -> list[object]:
-        choices = [AUTO_VERSION, self.traits.trained, self.encoder and self.encoder.digest]
+    def identity(self, readout: str) -> list[object]:
+        """With this readout for unfitted questions. A batch resumes only while it stays the same."""
+        only_letters = self.traits.trained or frozen.reads_only_letters(self.traits.parameters)
+        choices: list[object] = [only_letters, self.encoder and self.encoder.digest]
+        if isinstance(self[readout], auto.Auto):
+            choices.append(auto.VERSION)
         digests = [self.own.digest, self.tokenizer.vocabulary_digest]
         return [PROMPT_FORMAT_VERSION, self.own.probe.token_ids, *digests, *choices]

@@ -93,7 +93,7 @@ class Evaluator:
     def identity(self) -> list[object]:
         """All that decides an answer, apart from the engine."""
         return [
-            self.readouts.identity(),
+            self.readouts.identity(self.unfitted_readout),
             [self.readout, [float(self.temperatures.for_kind(kind)) for kind in Kind]],
             sorted(self.fits.by_kind.keys() - self.temperatures.by_kind.keys()),
             sorted(fit.digest for fit in self.fits),

@@ -238,17 +238,22 @@ def serving_weights(model, digest):
         yield served.target, engine
 
 
-def test_it_does_not_resume_on_other_weights_of_the_same_name(batch, model, tmp_path):
+@pytest.mark.parametrize("insists", [False, True])
+def test_it_resumes_on_other_weights_of_the_same_name_only_if_told(batch, model, tmp_path, insists):
     content = f"text\nshort\n{'word ' * 400}\n"
-    with serving_weights(model, "a") as (first, engine), serving_weights(model, "b") as (other, _):
+    with (
+        serving_weights(model, "a") as (first, engine),
+        serving_weights(model, "b") as (other, other_engine),
+    ):
         engine.scores = lambda prompt: [math.nan if len(prompt.token_ids) > 400 else -1, -2]
         batch(content, target=first)
         (tmp_path / "out.csv").unlink()
         for options in [], ["--keep-unverified"]:
             assert "weights or settings that differ" in batch(None, *options, target=other).stderr
         engine.reset()
-        assert "2 labelled" in batch(None, target=first).stdout
-        assert len(engine.prompts) == 1
+        options, target = (["--keep-other-model"], other) if insists else ([], first)
+        assert "2 labelled" in batch(None, *options, target=target).stdout
+        assert len(engine.prompts + other_engine.prompts) == 1
 
 
 def save_progress_without_a_fingerprint(path, states, model_id):

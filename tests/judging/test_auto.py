@@ -27,7 +27,7 @@ def with_traits(model, encoder=True, **traits):
 @pytest.mark.parametrize(
     ("question", "short", "long"),
     [
-        (choice(*TOPICS[:5]), "balanced", "balanced"),
+        (choice(*TOPICS), "balanced", "balanced"),
         (choice(*MANY[:26]), "question_first", "balanced"),
         (KIND, "question_first", "balanced"),
         (HEAT, "question_first", "balanced"),
@@ -60,7 +60,7 @@ def test_the_encoder_changes_nothing_where_the_model_reads_all_options(blending)
     assert probabilities(blending, question, state) == pytest.approx(alone, abs=1e-5)
 
 
-@pytest.mark.parametrize("names", [TOPICS, MANY])
+@pytest.mark.parametrize("names", [MANY[:20], MANY])
 def test_a_real_model_finds_the_topic_in_any_order(blending, names):
     found = probabilities(blending, choice(*names))
     assert np.argmax(found) == 0
@@ -90,7 +90,7 @@ def test_a_liking_for_a_name_on_a_blank_text_counts_against_it(blending):
     engine = ScriptedEngine()
     engine.scores = lambda prompt: [-1.0] + [-1.0 if prompt.own else -7.0] * 6
     evaluator = altered(blending, engine=engine).evaluator
-    plan = evaluator.plan(Request(TEXT, (choice(*sorted(TOPICS)),)))
+    plan = evaluator.plan(Request(TEXT, (choice(*sorted(TOPICS)),), readout="question_first"))
     [answer] = asyncio.run(evaluator.score(plan, ""))
     assert answer.probabilities[1] / answer.probabilities[0] == pytest.approx(np.e)
 

@@ -5,15 +5,19 @@ from typing import NamedTuple
 from scorer_service.judging.ordering import as_people_sort
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.reading import Reading, Readout, State
+from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.readouts.question_first import QuestionFirst
 
-# So few options are cheap to list after the state, where a model reads them best.
-FEW_OPTIONS = 5
+# A model reads a choice best after the state. That costs its tokens twice for every state.
+SHORT_CHOICE_TOKENS = 80
 # From more than there are letters, a model alone seldom picks the right one.
 MANY_OPTIONS = 26
+# Raise it when any answer changes, as a server's fingerprint must then change too.
+VERSION = 2
 
 
 class Auto(NamedTuple):
+    plain: Plain
     balanced: Readout
     question_first: QuestionFirst
     shortlist: Readout
@@ -24,7 +28,8 @@ class Auto(NamedTuple):
     def read(self, question: Question, state: State) -> Reading:
         if len(question.options) > MANY_OPTIONS:
             return self.shortlist.read(question, state)
-        if question.kind is Kind.CHOICE and len(question.options) <= FEW_OPTIONS:
+        is_choice = question.kind is Kind.CHOICE
+        if is_choice and len(self.plain.prompt(question, state).own) <= SHORT_CHOICE_TOKENS:
             return self.balanced.read(question, state)
         first = self.question_first.read_if_short(question, state)
         return first or self.balanced.read(question, state)

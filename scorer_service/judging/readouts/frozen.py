@@ -61,9 +61,9 @@ class Auto(NamedTuple):
         return blended(self.balanced, self.encoder).read(question, state)
 
     def _suits_letters(self, question: Question, state: State) -> bool:
-        if not self.parameters or self.parameters >= ONLY_LETTERS_FROM:
+        if reads_only_letters(self.parameters):
             return True
-        count, reads_letters = len(question.options), self.parameters >= READS_LETTERS_FROM
+        count, reads_letters = len(question.options), (self.parameters or 0) >= READS_LETTERS_FROM
         if question.kind is Kind.YES_NO:  # Only descriptions make worked examples of yes and no.
             return reads_letters or not all(option.description for option in question.options)
         if not reads_letters or count > LETTERS:
@@ -71,6 +71,10 @@ class Auto(NamedTuple):
         if question.kind is Kind.SCORE or count <= FEW_OPTIONS:
             return True
         return _has_numbers_for_options(question) or _mentions(question, state) > 1
+
+
+def reads_only_letters(parameters: int | None) -> bool:
+    return not parameters or parameters >= ONLY_LETTERS_FROM
 
 
 def blended(readout: Readout, encoder: Encoder | None) -> Readout:
