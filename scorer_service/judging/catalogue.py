@@ -75,7 +75,7 @@ class Readouts(dict[str, Readout]):
         return self._by_encoder.get(digest, self)
 
     def identity(self, readout: str) -> list[object]:
-        """With this readout for unfitted questions. A batch resumes only while it stays the same."""
+        """With this readout for unfitted questions. A batch resumes only if it is unchanged."""
         only_letters = self.traits.trained or frozen.reads_only_letters(self.traits.parameters)
         choices: list[object] = [only_letters, self.encoder and self.encoder.digest]
         if isinstance(self[readout], auto.Auto):

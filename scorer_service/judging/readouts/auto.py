@@ -6,7 +6,11 @@ from scorer_service.judging.ordering import as_people_sort
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.reading import Reading, Readout, State
 from scorer_service.judging.readouts.plain import Plain
-from scorer_service.judging.readouts.question_first import QuestionFirst
+from scorer_service.judging.readouts.question_first import (
+    CHOICE_TEMPERATURE,
+    QuestionFirst,
+    one_peak,
+)
 
 # A model reads a choice best after the state. That costs its tokens twice for every state.
 SHORT_CHOICE_TOKENS = 80
@@ -28,8 +32,15 @@ class Auto(NamedTuple):
     def read(self, question: Question, state: State) -> Reading:
         if len(question.options) > MANY_OPTIONS:
             return self.shortlist.read(question, state)
-        is_choice = question.kind is Kind.CHOICE
-        if is_choice and len(self.plain.prompt(question, state).own) <= SHORT_CHOICE_TOKENS:
-            return self.balanced.read(question, state)
-        first = self.question_first.read_if_short(question, state)
-        return first or self.balanced.read(question, state)
+        is_short_choice = (
+            question.kind is Kind.CHOICE
+            and len(self.plain.prompt(question, state).own) <= SHORT_CHOICE_TOKENS
+        )
+        if not is_short_choice and (first := self.question_first.read_if_short(question, state)):
+            return first
+        reading = self.balanced.read(question, state)
+        if question.kind is Kind.SCORE:
+            return reading._replace(values=lambda results: one_peak(reading.values(results)))
+        if question.kind is Kind.CHOICE:
+            return reading._replace(values=lambda r: reading.values(r) / CHOICE_TEMPERATURE)
+        return reading

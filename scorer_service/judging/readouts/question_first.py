@@ -25,7 +25,7 @@ SHORT_STATE_TOKENS = 128
 # A model likes some names whatever the text, and a blank text shows which. Taking all of that
 # liking away overshoots.
 BLANK_WEIGHT = 1 / 3
-# The worked examples are trivial, which makes a model too sure of a real text.
+# A model that was tuned to chat is too sure of a choice, and more so of a level.
 CHOICE_TEMPERATURE, SPREAD_TEMPERATURE = 2, 4
 LEAST_VARIANCE = 0.05  # In levels squared. It keeps the scores finite.
 
