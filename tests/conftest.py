@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 from scorer_service.access.store import Store
@@ -34,6 +35,13 @@ for name in list(os.environ):
 if os.environ.get("PYTEST_XDIST_WORKER"):  # Two pools of threads on the same cores would crawl.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_int8_store(tmp_path_factory):
+    constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(
+        tmp_path_factory.mktemp("assets")
+    )
 
 
 def pytest_runtest_setup(item):

@@ -119,6 +119,12 @@ def full_digest(model: PreTrainedModel) -> str:
     return digest.hexdigest()
 
 
+def weight_files(source: str, revision: str | None) -> list[Path]:
+    with _explained(source):
+        folder = source if Path(source).is_dir() else _downloaded(source, revision)
+    return sorted(Path(folder).glob("model*.safetensors"))
+
+
 def _auto_class(config: Any) -> Any:
     """The text model alone where there is one, unless quantised layers are listed by full name."""
     has_tower = config.get_text_config() is not config
@@ -128,9 +134,8 @@ def _auto_class(config: Any) -> Any:
 
 def _stored_dtype(source: str, revision: str | None) -> torch.dtype:
     """From the files, as a config can name fewer bits than they hold."""
-    folder = source if Path(source).is_dir() else _downloaded(source, revision)
     found = set()
-    for path in Path(folder).glob("model*.safetensors"):
+    for path in weight_files(source, revision):
         with safe_open(path, "pt") as file:
             found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
     return {"BF16": torch.bfloat16, "F16": torch.float16}.get("".join(found), torch.float32)

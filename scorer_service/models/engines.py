@@ -13,12 +13,11 @@ from scorer_service.engine.device import cuda_is_lost
 from scorer_service.engine.hooks.attention import Unsupported
 from scorer_service.engine.hooks.kernels import unbind_fla
 from scorer_service.engine.hooks.model import HookedModel
-from scorer_service.engine.job import Job
 from scorer_service.engine.reference import ReferenceRunner
-from scorer_service.engine.scheduler import Runner, Scheduler, run_alone
+from scorer_service.engine.scheduler import Runner, Scheduler
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
-from scorer_service.models import check, int8
+from scorer_service.models import check
 from scorer_service.models.hardware import CPU_CACHE_BYTES, divide_memory, tune_host_memory
 from scorer_service.models.speed_up import speed_up
 
@@ -32,7 +31,6 @@ def start_engine(
     batch_tokens: int | None = None,
     cache_bytes: int | None = None,
     opening: TokenIds = (),
-    in_int8: bool = False,
 ) -> tuple[Scheduler, str]:
     """The engine and its name. `load` returns a new model on its device at each call.
 
@@ -44,26 +42,27 @@ def start_engine(
     runner: Runner | str = "the reference engine was asked for"
     if wanted != "reference":
         runner = check.why_unsupported(model.config.get_text_config()) or _checked_tree(
-            model, dtype, opening, in_int8
+            model, dtype, opening
         )
     if isinstance(runner, TreeRunner):
-        runner.tree.cache_bytes, runner.chunk_size.most_bytes = divide_memory(device, cache_bytes)
-        name = "tree"
-    else:
-        refuse_unless_auto(wanted, str(runner))
-        if in_int8:
-            raise SetupError(
-                f"SCORER_DTYPE=int8 needs the tree engine, and cannot have it: {runner}"
-            )
-        if wanted != "reference":
-            logger.warning("using the slower reference engine for this model, because %s", runner)
-            del model  # The attempt has altered it.
-            gc.collect()
-            model = load()
-        unbind_fla(model)  # The last resort must not need a kernel that may just have failed.
-        widens = dtype == torch.float32 != model.dtype
-        runner, name = ReferenceRunner(model.float() if widens else model), "reference"
-    return Scheduler(runner, batch_tokens or BATCH_TOKENS[device.type]), name
+        return tree_engine(runner, device, batch_tokens, cache_bytes), "tree"
+    refuse_unless_auto(wanted, str(runner))
+    if wanted != "reference":
+        logger.warning("using the slower reference engine for this model, because %s", runner)
+        del model  # The attempt has altered it.
+        gc.collect()
+        model = load()
+    unbind_fla(model)  # The last resort must not need a kernel that may just have failed.
+    widens = dtype == torch.float32 != model.dtype
+    runner = ReferenceRunner(model.float() if widens else model)
+    return Scheduler(runner, batch_tokens or BATCH_TOKENS[device.type]), "reference"
+
+
+def tree_engine(
+    runner: TreeRunner, device: torch.device, batch_tokens: int | None, cache_bytes: int | None
+) -> Scheduler:
+    runner.tree.cache_bytes, runner.chunk_size.most_bytes = divide_memory(device, cache_bytes)
+    return Scheduler(runner, batch_tokens or BATCH_TOKENS[device.type])
 
 
 def refuse_unless_auto(wanted: str, reason: str | None) -> None:
@@ -73,17 +72,15 @@ def refuse_unless_auto(wanted: str, reason: str | None) -> None:
         )
 
 
-def _checked_tree(
-    model: Any, dtype: torch.dtype | None, opening: TokenIds, in_int8: bool
-) -> TreeRunner | str:
+def _checked_tree(model: Any, dtype: torch.dtype | None, opening: TokenIds) -> TreeRunner | str:
     """Or why there is none."""
     rebind_fla = unbind_fla(model)  # A kernel cannot be its own baseline.
     try:
         baseline = check.Check(model, dtype)
-        speed_up(model, dtype, int8.Int8Projection if in_int8 else None)
+        speed_up(model, dtype)
         hooked = HookedModel(model)
     except Exception as error:
-        return _why_failed(error)
+        return why_failed(error)
 
     fastest, reasons = hooked.kernels, list[str]()
     for kernels in fastest.steps_down():
@@ -99,18 +96,11 @@ def _checked_tree(
             )
         runner = TreeRunner(hooked, CPU_CACHE_BYTES)
         try:
-            if in_int8:  # As for real prompts, the first token is computed before quantising.
-                runner.pin(baseline.opening)
             if opening:
                 runner.pin(opening)
-            if in_int8:  # After the opening: its first token is the one that 8 bits harm most.
-                tokens = len(opening)
-                if tokens < int8.FEWEST_SAMPLE_TOKENS:
-                    run_alone(runner, Job([baseline.sample], ""), tokens := baseline.sample.length)
-                int8.quantise(model, tokens)
-            reason = baseline.why_different(runner, torch.int8 if in_int8 else model.dtype)
+            reason = baseline.why_different(runner, model.dtype)
         except Exception as error:
-            reason = _why_failed(error)
+            reason = why_failed(error)
         if reason:
             reasons.append(reason)
             continue
@@ -124,7 +114,7 @@ def _checked_tree(
     return reasons[-1]
 
 
-def _why_failed(error: Exception) -> str:
+def why_failed(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
     # The prompts are ours, so the message holds no user's text.

@@ -1,6 +1,6 @@
 """Finds the modules of a loaded model that have a faster stand-in. Each is tried before use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,21 +24,40 @@ MLP_NAMES = [
 
 
 @torch.no_grad()
-def speed_up(model: Any, dtype: torch.dtype | None = None, project: Project | None = None) -> None:
-    """Also widens the model to `dtype`, a layer at a time, so that it is never held twice."""
-    project = project or partial(Projection, compact=model.num_parameters() > LARGE_MODEL_WEIGHTS)
+def speed_up(
+    model: Any,
+    dtype: torch.dtype | None = None,
+    project: Project | None = None,
+    mlp_trials: Sequence[bool] = (),
+) -> list[bool]:
+    """Also widens the model to `dtype`, a layer at a time, so that it is never held twice.
+
+    A given `project` widens its own weights. Returns whether each MLP agreed with its stand-in.
+    With those `mlp_trials` of an earlier call, no MLP's weights are read.
+    """
     widens = dtype == torch.float32 != model.dtype
+    widens_first = widens and not (project and model.dtype == torch.bfloat16)
+    project = project or partial(Projection, compact=model.num_parameters() > LARGE_MODEL_WEIGHTS)
+    known, trials = iter(mlp_trials), []
+
+    def agree(module: nn.Module, stand_in: nn.Module, like: Tensor) -> bool:
+        trials.append(next(known) if mlp_trials else _agree(module, stand_in, like))
+        return trials[-1]
+
     for part in [*decoder_layers(model), model.get_decoder()]:
+        if widens_first:
+            part.float()
+        replace_modules(part, partial(_gated_mlp, project, agree))
+        project_linears(part, project)
         if widens:
             part.float()
-        replace_modules(part, partial(_gated_mlp, project))
-        project_linears(part, project)
         replace_modules(part, _rms_norm)
     if widens:
         model.float()
     for weight in model.parameters():
         if not weight.untyped_storage().resizable():  # It maps a file, which could be overwritten.
             weight.data = weight.data.clone()
+    return trials
 
 
 def project_linears(parent: nn.Module, project: Project = Projection) -> None:
@@ -53,7 +72,7 @@ def _is_plain_linear(module: Any) -> bool:
     return plain and module.weight.dtype in (torch.float32, torch.bfloat16)
 
 
-def _gated_mlp(project: Project, module: nn.Module) -> GatedMlp | None:
+def _gated_mlp(project: Project, agree: Callable[..., bool], module: nn.Module) -> GatedMlp | None:
     linears: Any = {name: m for name, m in module.named_children() if _is_plain_linear(m)}
     if not (names := next((n for n in MLP_NAMES if set(n) == set(linears)), None)):
         return None
@@ -61,7 +80,7 @@ def _gated_mlp(project: Project, module: nn.Module) -> GatedMlp | None:
     if names[0] == names[1]:
         gate, up = zip(*((None, None) if x is None else x.chunk(2) for x in gate), strict=True)
     mlp = GatedMlp(project(*gate), project(*up), project(*down))
-    return mlp if _agree(module, mlp, gate[0]) else None
+    return mlp if agree(module, mlp, gate[0]) else None
 
 
 def _rms_norm(module: Any) -> RmsNorm | None:

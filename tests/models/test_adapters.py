@@ -13,7 +13,7 @@ from transformers import BertTokenizer, Qwen3_5Config, Qwen3_5ForConditionalGene
 
 from scorer_service.engine.contract import Prompt
 from scorer_service.errors import SetupError
-from scorer_service.models import checkpoint, loading
+from scorer_service.models import checkpoint, loaded
 from scorer_service.models import source as model_source
 from scorer_service.models.adapter import WEIGHTS_FILE, merge_adapter
 from scorer_service.models.source import CONTRACT_FILE, find_source
@@ -207,10 +207,10 @@ def test_an_adapters_tokenizer_is_used_only_if_it_adds_tokens(tmp_path):
     source = model_source.ModelSource(str(tmp_path / "base"), "tuned", adapter=tmp_path)
     own.chat_template = "its own"
     own.save_pretrained(tmp_path)
-    assert loading._tokenizer(source, Settings()).chat_template == "the base's"
+    assert loaded.tokenizer_of(source, Settings()).chat_template == "the base's"
     own.add_tokens(["<sku>"])
     own.save_pretrained(tmp_path)
-    used = loading._tokenizer(source, Settings())
+    used = loaded.tokenizer_of(source, Settings())
     assert (used.tokenize("<sku>"), used.chat_template) == (["<sku>"], "its own")
 
 

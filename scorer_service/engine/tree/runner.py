@@ -49,10 +49,21 @@ class TreeRunner:
         cached = job.trace.cached_tokens = sum(node.computed for node in needed)
         job.trace.cache_hit = cached >= len(job.prompts[0].shared) > 0
 
-    def pin(self, opening: TokenIds) -> None:
-        """Compute it now, for all namespaces. A job that never ends keeps it from eviction."""
+    def pin(self, opening: TokenIds, known: Memory | None = None) -> Memory:
+        """Compute it now, for all namespaces. A job that never ends keeps it from eviction.
+
+        `known` is what this returned for the same model, and serves only in an empty tree.
+        """
         self.admit(job := Job([Prompt(opening, (0,), ((0,),), public=len(opening))], ""))
-        self.run({job: len(opening)})
+        nodes = [node for node in self._targets[job][0].lineage() if node.tokens][:0:-1]
+        if known:
+            nodes[0].memory = known
+            self.tree.advance(nodes[0], len(opening))
+            self.chunk_size.measure(known)
+        else:
+            self.run({job: self.remaining_tokens(job) - 1})
+        pieces = [piece for node in nodes for piece in node.memory.pieces]
+        return Memory(pieces, nodes[-1].memory.carries)
 
     def remaining_tokens(self, job: Job) -> int:
         return self.tree.remaining[job]
