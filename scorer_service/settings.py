@@ -84,6 +84,10 @@ class Settings(BaseSettings):
     upload_timeout_s: Seconds = 30
     lease_s: Seconds = 30
 
+    @property
+    def has_language_model(self) -> bool:
+        return (self.model or "").lower() != "none"
+
     @field_validator("model_aliases", mode="before")
     @classmethod
     def _split_at_commas(cls, value: object) -> object:

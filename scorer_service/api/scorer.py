@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, cast
 
 from scorer_service.api.asking import Answers, Asking, Questions, State
 from scorer_service.api.session import Session
+from scorer_service.api.sessions import Sessions
 from scorer_service.client.patience import Outcome
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.settings import Settings, load_settings
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 class Scorer:
     """Asks the server at `target`, or else loads `model` into this process.
+
+    If `fits` has a classifier that needs no language model, that loads when a question needs it.
 
     Any other setting is a keyword, such as `fits="fits"`. One that is left out comes from the
     environment, as for the commands.
@@ -33,7 +36,11 @@ class Scorer:
         api_key: str | None = None,
         **settings: Any,
     ) -> None:
-        self.session = Session(_settings(model, target, api_key, settings))
+        self._sessions = Sessions(_settings(model, target, api_key, settings))
+
+    @property
+    def session(self) -> Session:
+        return self._sessions.current
 
     def __enter__(self) -> Self:
         return self
@@ -42,12 +49,13 @@ class Scorer:
         self.close()
 
     def close(self) -> None:
-        self.session.close()
+        self._sessions.close()
 
     def ask(self, state: State, questions: Questions, timeout_s: float | None = None) -> Answers:
         """Answers by question id. It tries again while the server is busy, until the deadline."""
         asking = Asking(questions)
-        call = self.session.evaluate(asking.request(state), timeout_s)
+        request = asking.request(state)
+        call = self._sessions.for_questions(asking.questions).evaluate(request, timeout_s)
         try:
             return asking.answers(_outcome(call))
         finally:
@@ -61,7 +69,8 @@ class Scorer:
         With `return_errors`, a state that fails yields its ScorerError instead of raising it.
         """
         asking = _for_many(states, questions)
-        outcomes = self.session.in_order(map(asking.request_or_error, states))
+        session = self._sessions.for_questions(asking.questions)
+        outcomes = session.in_order(map(asking.request_or_error, states))
         return (_answers(asking, outcome.result(), return_errors) for outcome in outcomes)
 
     def label(
@@ -70,8 +79,8 @@ class Scorer:
         """A pandas or polars frame with the columns of `scorer batch` added."""
         from scorer_service.api.frames import Labelling
 
-        labelling = Labelling(frame, Asking(questions), column, progress)
-        with labelling.running(self.session) as work:
+        labelling = Labelling(frame, asking := Asking(questions), column, progress)
+        with labelling.running(self._sessions.for_questions(asking.questions)) as work:
             try:
                 _wait(work)
             except BaseException:
@@ -83,7 +92,7 @@ class Scorer:
 
 
 class AsyncScorer:
-    """Scorer's arguments and methods, for `async with`. A model loads on entry, off the loop."""
+    """Scorer's arguments and methods, for `async with`. Models load off the loop."""
 
     def __init__(
         self,
@@ -94,10 +103,10 @@ class AsyncScorer:
         **settings: Any,
     ) -> None:
         self._settings = _settings(model, target, api_key, settings)
-        self._opening: asyncio.Future[Session] | None = None
+        self._opening: asyncio.Future[Sessions] | None = None
 
     async def __aenter__(self) -> Self:
-        await self._session()
+        await self._sessions()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -105,13 +114,14 @@ class AsyncScorer:
 
     async def aclose(self) -> None:
         if self._opening:
-            await asyncio.to_thread((await self._session()).close)
+            await asyncio.to_thread((await self._sessions()).close)
 
     async def ask(
         self, state: State, questions: Questions, timeout_s: float | None = None
     ) -> Answers:
         asking = Asking(questions)
-        call = (await self._session()).evaluate(asking.request(state), timeout_s)
+        request = asking.request(state)
+        call = (await self._session(asking)).evaluate(request, timeout_s)
         with contextlib.suppress(ScorerError):
             await asyncio.wrap_future(call)
         return asking.answers(_outcome(call))
@@ -124,7 +134,8 @@ class AsyncScorer:
     ) -> AsyncIterator[Any]:
         asking = _for_many(states, questions)
         requests = (asking.request_or_error(state) async for state in _as_async(states))
-        async with contextlib.aclosing((await self._session()).when_done(requests)) as outcomes:
+        session = await self._session(asking)
+        async with contextlib.aclosing(session.when_done(requests)) as outcomes:
             async for outcome in outcomes:
                 yield _answers(asking, outcome.result(), return_errors)
 
@@ -133,8 +144,8 @@ class AsyncScorer:
     ) -> Frame:
         from scorer_service.api.frames import Labelling
 
-        labelling = Labelling(frame, Asking(questions), column, progress)
-        with labelling.running(await self._session()) as work:
+        labelling = Labelling(frame, asking := Asking(questions), column, progress)
+        with labelling.running(await self._session(asking)) as work:
             ended = asyncio.wrap_future(work)
             try:
                 await asyncio.shield(ended)
@@ -144,9 +155,14 @@ class AsyncScorer:
                 raise
         return cast(Frame, labelling.result())
 
-    async def _session(self) -> Session:
+    async def _session(self, asking: Asking) -> Session:
+        if (sessions := await self._sessions()).settled:
+            return sessions.current
+        return await asyncio.to_thread(sessions.for_questions, asking.questions)
+
+    async def _sessions(self) -> Sessions:
         self._opening = self._opening or asyncio.create_task(
-            asyncio.to_thread(Session, self._settings)
+            asyncio.to_thread(Sessions, self._settings)
         )
         return await asyncio.shield(self._opening)
 

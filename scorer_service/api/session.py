@@ -18,7 +18,7 @@ from collections.abc import (
 )
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from scorer_service.access.key_file import new_key, read_key
 from scorer_service.client import patience
@@ -28,6 +28,9 @@ from scorer_service.errors import ScorerError, SetupError
 from scorer_service.intake.limits import STREAM_WINDOW
 from scorer_service.settings import Settings
 from scorer_service.v1 import scorer_pb2 as pb
+
+if TYPE_CHECKING:
+    from scorer_service.service.served_model import ServedModel
 
 T = TypeVar("T")
 Sendable = pb.EvaluateRequest | ScorerError
@@ -43,13 +46,18 @@ ADVICE: dict[str, str] = {
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, language_model: bool = True) -> None:
         """With no target it loads the model, on this thread so that Ctrl-C can interrupt that."""
-        _refuse_fork()
+        refuse_fork()
         self._target = settings.target
         self._streams = set[Future[None]]()
         self.timeout_s = settings.timeout_s if settings.target else NO_DEADLINE_S
-        connecting = _remote(settings) if settings.target else _own_server(settings)
+        self._model = None
+        if not settings.target:
+            from scorer_service.service.served_model import load_model
+
+            self._model = load_model(settings, language_model)
+        connecting = _own_server(settings, self._model) if self._model else _remote(settings)
         self._loop, self._stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
         self._thread = threading.Thread(target=self._loop.run_forever, name="scorer", daemon=True)
         self._thread.start()
@@ -73,6 +81,12 @@ class Session:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+            self._model = None
+
+    def rest(self) -> None:
+        """Another session in this process takes over the work."""
+        if self._model:
+            self._model.rest()
 
     def models(self) -> pb.ModelsResponse:
         """Also the quick way to learn that the address or the key is wrong."""
@@ -185,7 +199,7 @@ class Session:
         if not self._thread.is_alive():
             if unused:
                 unused.close()
-            _refuse_fork()  # A fork leaves the thread behind.
+            refuse_fork()  # A fork leaves the thread behind.
             raise SetupError("this scorer is closed")
 
 
@@ -195,7 +209,7 @@ def _first_pid() -> int:
     return os.getpid()
 
 
-def _refuse_fork() -> None:
+def refuse_fork() -> None:
     if _first_pid() != os.getpid():
         raise SetupError(
             "this process was forked from one that had used a scorer, and gRPC does not survive a "
@@ -205,7 +219,7 @@ def _refuse_fork() -> None:
 
 def _finished(outcome: Future[Outcome]) -> Future[Outcome]:
     if not outcome.done():
-        _refuse_fork()  # There, it would never finish.
+        refuse_fork()  # There, it would never finish.
         outcome.exception()
     return outcome
 
@@ -228,13 +242,11 @@ def _remote(settings: Settings) -> Connecting:
     return connected()
 
 
-def _own_server(settings: Settings) -> Connecting:
+def _own_server(settings: Settings, model: "ServedModel") -> Connecting:
     """A private server on loopback, so that local and remote answers take the same path."""
     from scorer_service.access.gate import Gate
     from scorer_service.rpc.server import serving
-    from scorer_service.service.served_model import load_model
 
-    model = load_model(settings)
     key, private = new_key(), settings.model_copy(update=PRIVATE)
 
     @contextlib.asynccontextmanager

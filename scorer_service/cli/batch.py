@@ -103,7 +103,7 @@ def batch(
     job = _Job(
         table,
         table.column(column) if column else None,
-        Asking(asked).questions,
+        messages := Asking(asked).questions,
         out,
         probabilities,
     )
@@ -123,7 +123,7 @@ def batch(
         if saved.count() and not saved.identity(FINGERPRINTS):
             _admit_unverified(saved, keep_unverified)
         if any(saved.get(row.line) is None for row in table.rows()):
-            with connected(settings) as session:
+            with connected(settings, messages) as session:
                 if keep_other_model:
                     saved.replace(FINGERPRINTS, _fingerprints(session.models().models))
                 job.score(session, saved, total)

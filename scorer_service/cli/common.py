@@ -11,6 +11,7 @@ from typing import Annotated, ParamSpec
 import typer
 
 from scorer_service.api.session import Session
+from scorer_service.api.sessions import Asked, session_for
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.settings import Settings
 
@@ -20,7 +21,7 @@ ModelOption = Annotated[
     str | None,
     typer.Option(
         metavar="ID_OR_DIR",
-        help="A Hugging Face id or a folder.",
+        help="A Hugging Face id, a folder, or none.",
         show_default="Qwen3.5-4B on CUDA, else SmolLM3-3B",
     ),
 ]
@@ -61,9 +62,10 @@ def command(verb: Callable[P, None]) -> Callable[P, None]:
 
 
 @contextlib.contextmanager
-def connected(settings: Settings) -> Iterator[Session]:
-    """To SCORER_TARGET, or else to a model that it loads."""
-    with contextlib.closing(Session(settings)) as session:
+def connected(settings: Settings, questions: Asked | None = None) -> Iterator[Session]:
+    """To SCORER_TARGET, or else to the models that these questions need."""
+    opened = Session(settings) if questions is None else session_for(settings, questions)
+    with contextlib.closing(opened) as session:
         session.models()
         yield session
 

@@ -181,7 +181,8 @@ def _ask(
     for rows, classifier in asked:
         if classifier and len({e.name for row in rows for e in row.examples}) > 1:
             raise SetupError(f"{data} has several questions, and a classifier answers one")
-    with connected(settings) as session:
+    questions = {name or e.question for rows, name in asked for row in rows for e in row.examples}
+    with connected(settings, questions) as session:
         return [_one_run(session, data, *each) for each in asked]
 
 

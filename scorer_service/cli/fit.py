@@ -66,6 +66,8 @@ def fit(
 ) -> None:
     """Learn from your labels, and add a version of a classifier. Serve it with SCORER_FITS=DIR."""
     settings = load_settings(model=model).model_copy(update={"fits": out})
+    if not settings.has_language_model:
+        raise SetupError("fit needs a language model; set SCORER_MODEL or --model to one")
     options = files.read_options(
         encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
     )

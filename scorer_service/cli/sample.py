@@ -23,6 +23,7 @@ from scorer_service.judging.reading import Floats
 from scorer_service.quality import observing, sampling
 from scorer_service.quality.examples import Example, option_names
 from scorer_service.service.evaluator import Evaluator
+from scorer_service.service.needs import Needs
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import load_settings
 from scorer_service.tables import writer
@@ -61,7 +62,8 @@ def sample(
     table, pool = read_unlabelled(source, asked, column, options, most)
     added = {f"{id_}_{part}": PARTS[part] for id_ in asked for part in ("answer", "confidence")}
     files.check_added(table, added, out)
-    served = load_model(settings)
+    needed = Needs(settings).language_model(example.question for example in pool[0].examples)
+    served = load_model(settings, needed)
 
     async def run() -> tuple[str, list[tuple[UnlabelledRow, list[Answer]]]]:
         async with served.running():

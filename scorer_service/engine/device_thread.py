@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
@@ -31,6 +31,9 @@ class DeviceThread:
 
     def add(self, queue: Queue) -> None:
         self._executor.submit(self._queues.append, queue)
+
+    def run_soon(self, work: Callable[[], None]) -> None:
+        self._executor.submit(work)
 
     def wake(self) -> None:
         self._woken.set()

@@ -91,7 +91,7 @@ class Basis:
         if self.prompt_format != served.prompt_format:
             return f"prompt format {self.prompt_format}, not {served.prompt_format}"
         if served.precision == "int8" != self.precision:
-            return f"another precision ({self.precision or 'not int8'}), and SCORER_DTYPE is int8"
+            return f"another precision ({self.precision or 'not int8'}), and the model runs in int8"
         if self.encoder_digest not in (None, served.encoder_digest):
             return f"another encoder (SCORER_ENCODER={self.encoder})"
         return None
@@ -121,11 +121,18 @@ class Fit:
         return self.figures.threshold if self.figures else None
 
     @property
+    def reads_language_model(self) -> bool:
+        return self.inputs != ("encoder",)
+
+    @property
     def method_in_words(self) -> str:
         words = self.correction.method.replace("_", " ")
         if self.correction.weights is None or self.inputs == ("head",):
             return words
         return f"{words} on {' and '.join(self.inputs).replace('_', ' ')}"
+
+    def answerable(self, readouts: Readouts) -> bool:
+        return bool(readouts.own) or not self.reads_language_model
 
     def read(self, readouts: Readouts, question: Question, state: State) -> Reading:
         as_made = readouts.with_encoder(self.basis.encoder_digest)
@@ -140,6 +147,12 @@ class Fit:
     def why_unsuitable(self, basis: Basis, readouts: Readouts) -> str | None:
         if encoder := readouts.with_encoder(self.basis.encoder_digest).encoder:
             basis = replace(basis, encoder_digest=encoder.digest)
+        if not self.reads_language_model:  # The prompt format also says how a state becomes text.
+            basis = replace(
+                self.basis, prompt_format=basis.prompt_format, encoder_digest=basis.encoder_digest
+            )
+        elif not readouts.own:
+            return None  # It is kept so that its questions are refused, and go to no other fit.
         if mismatch := self.basis.mismatch(basis):
             return f"was made with {mismatch}"
         if not set(self.inputs) <= {*readouts, *readouts.sources}:

@@ -13,9 +13,17 @@ logger = logging.getLogger(__name__)
 
 
 class Registry:
-    def __init__(self, path: Path, why_unsuitable: Callable[[Fit], str | None]) -> None:
-        """Refuses a live fit that cannot be served: there is no earlier one to keep."""
-        self._path, self._why_unsuitable = path, why_unsuitable
+    def __init__(
+        self,
+        path: Path,
+        why_unsuitable: Callable[[Fit], str | None],
+        answerable: Callable[[Fit], bool] = lambda _: True,
+    ) -> None:
+        """Refuses a live fit that is unsuitable: there is no earlier one to keep.
+
+        A fit is not `answerable` for want of a language model. It never replaces one that is.
+        """
+        self._path, self._why_unsuitable, self._answerable = path, why_unsuitable, answerable
         self._loaded: dict[tuple[str, str, int], Fit] = {}
         self._problems: set[str] = set()
         self._index: bytes | None = None  # As it was when all of it was served.
@@ -56,11 +64,15 @@ class Registry:
         for name, classifier in folder.classifiers.items():
             files = enumerate(classifier.versions, 1)
             versions = [load(file, name, n, live=n == classifier.live) for n, file in files]
-            live.append(versions[classifier.live - 1] or old.live.get(name))
+            new, kept = versions[classifier.live - 1], old.live.get(name)
+            if new and kept and self._answerable(kept) and not self._answerable(new):
+                problems.add(f"the fit {new} needs a language model, and none is loaded")
+                new = None
+            live.append(new or kept)
             others += versions
         live += [load(file, kind) or old.by_kind.get(kind) for kind, file in folder.types.items()]
         self.fits = Fits(filter(None, live), filter(None, others))
         for fit in self.fits:
-            if fit not in old:
+            if fit not in old and self._answerable(fit):
                 logger.info("serving the fit %r", str(fit))
         return problems

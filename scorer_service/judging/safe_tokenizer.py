@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -60,13 +60,17 @@ class SafeTokenizer:
         return tuple(self._whole.encode(text, add_special_tokens=False).ids)
 
     def far_past(self, text: str, limit: int) -> int | None:
-        """At least how many tokens it has, if it is so far past the limit that counting stopped.
+        return far_past(text, limit, lambda part: len(self.parts([part])[0]))
 
-        Whole, 2 MiB of text would take hundreds of MB.
-        """
-        starts = range(0, len(text) - SLICE_CHARS, SLICE_CHARS)
-        counts = (len(self.parts([text[at : at + SLICE_CHARS]])[0]) - CUT_TOKENS for at in starts)
-        return next((total for total in itertools.accumulate(counts) if total > FAR * limit), None)
+
+def far_past(text: str, limit: int, count: Callable[[str], int]) -> int | None:
+    """At least how many tokens it has, if it is so far past the limit that counting stopped.
+
+    Whole, 2 MiB of text would take hundreds of MB.
+    """
+    starts = range(0, len(text) - SLICE_CHARS, SLICE_CHARS)
+    counts = (count(text[at : at + SLICE_CHARS]) - CUT_TOKENS for at in starts)
+    return next((total for total in itertools.accumulate(counts) if total > FAR * limit), None)
 
 
 def digest_of(text: str) -> str:

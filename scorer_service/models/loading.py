@@ -3,33 +3,37 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from scorer_service.engine.contract import Engine
 from scorer_service.engine.scheduler import Scheduler
 from scorer_service.errors import SetupError
-from scorer_service.fits.fit import Basis
+from scorer_service.fits.fit import Basis, Fit
 from scorer_service.judging.catalogue import ModelTraits, Readouts
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.readouts.plain import Plain
+from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 from scorer_service.models import checkpoint, hardware, remote
 from scorer_service.models.encoder import load_encoder
 from scorer_service.models.host_limits import follow_cpu_limit
 from scorer_service.models.loaded import MOST_QUEUE_TOKENS, LoadedModel, basis_of, tokenizer_of
 from scorer_service.models.local import load_local
 from scorer_service.models.prompt_file import load_template
-from scorer_service.models.source import find_source
+from scorer_service.models.source import ModelSource, find_source
 from scorer_service.settings import Settings
 
 
-def load(settings: Settings, fitted: Sequence[Basis] = ()) -> LoadedModel:
-    """`fitted` is what the live fits were made with."""
+def load(settings: Settings, live: Sequence[Fit] = ()) -> LoadedModel:
     follow_cpu_limit()
+    fitted = [fit.basis for fit in live if fit.reads_language_model]
     loaded = _remote(settings) if settings.engine == "vllm" else load_local(settings, fitted)
     own, traits = loaded.readouts.own, loaded.readouts.traits
     for_auto = settings.readout == "auto" and (settings.fits or not traits.trained)
-    wanted = (
-        for_auto or settings.readout in ("names", "shortlist") or any(b.encoder for b in fitted)
+    for_readout = isinstance(own, Plain) and (
+        for_auto or settings.readout in ("names", "shortlist")
     )
-    if wanted and isinstance(own, Plain) and settings.encoder.lower() != "none":
+    wanted = for_readout or any(fit.basis.encoder for fit in live)
+    if wanted and settings.encoder.lower() != "none":
         thread = loaded.engine.thread if isinstance(loaded.engine, Scheduler) else None
         device = hardware.choose_device(settings.device if thread else "cpu")
         encoder = load_encoder(settings.encoder, device, thread, settings.cache_bytes != 0)
@@ -38,6 +42,47 @@ def load(settings: Settings, fitted: Sequence[Basis] = ()) -> LoadedModel:
     hardware.return_spare_memory()
     hardware.dismiss_openmp_threads()
     return loaded
+
+
+def load_encoder_alone(settings: Settings) -> LoadedModel:
+    if not settings.fits:
+        raise SetupError(
+            "with SCORER_MODEL=none only classifiers can answer; set SCORER_FITS to their folder"
+        )
+    if settings.encoder.lower() == "none":
+        raise SetupError("the classifiers that need no language model need a SCORER_ENCODER")
+    if settings.has_language_model and (settings.model or settings.adapter):
+        _check_small_files(settings)
+    follow_cpu_limit()
+    hardware.tune_host_memory()
+    device = hardware.choose_device(settings.device)
+    encoder = load_encoder(settings.encoder, device, None, settings.cache_bytes != 0)
+    hardware.return_spare_memory()
+    hardware.dismiss_openmp_threads()
+    name = Path(settings.encoder).name if Path(settings.encoder).is_dir() else settings.encoder
+    return LoadedModel(
+        ModelSource(settings.encoder, settings.model_id or name),
+        Readouts(None, ModelTraits(context_tokens=settings.max_sequence_tokens), encoder),
+        encoder.engine,
+        Basis("none", None, None, "", PROMPT_FORMAT_VERSION, settings.encoder, encoder.digest),
+        encoder.digest,
+        MOST_QUEUE_TOKENS,
+        f"{device}, with no language model",
+    )
+
+
+def dismiss_threads(engine: Engine) -> None:
+    """Of an engine that will be idle. They would slow any other."""
+    if isinstance(engine, Scheduler):
+        engine.thread.run_soon(hardware.dismiss_openmp_threads)
+
+
+def _check_small_files(settings: Settings) -> None:
+    """So that a wrong setting does not go unnoticed until a question needs the model."""
+    source = find_source(settings, "")
+    config = checkpoint.load_config(source.checkpoint, source.revision)
+    if settings.prompt or settings.chat_template:
+        load_template(source, settings, tokenizer_of(source, settings), config)
 
 
 def _remote(settings: Settings) -> LoadedModel:

@@ -113,7 +113,7 @@ def models_response(model: ServedModel, with_questions: bool) -> pb.ModelsRespon
                         if with_questions and fit.question
                         else None,
                     )
-                    for fit in model.evaluator.fits
+                    for fit in model.evaluator.answerable_fits
                 ],
                 fingerprint=model.fingerprint,
             )

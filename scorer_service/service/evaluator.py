@@ -46,6 +46,11 @@ class Evaluator:
         """A server with a fit for a whole type answers as it did when that was made."""
         return "balanced" if self.readout == "auto" and self.fits.by_kind else self.readout
 
+    @property
+    def answerable_fits(self) -> list[Fit]:
+        """The live ones, less those that read a language model where there is none."""
+        return [fit for fit in self.fits if fit.answerable(self.readouts)]
+
     def plan(self, request: Request) -> Plan:
         steps = self.plan_in_steps(request)
         try:
@@ -57,19 +62,22 @@ class Evaluator:
     def plan_in_steps(self, request: Request) -> Steps[Plan]:
         """A step for each question. It tokenises, so run it off the event loop."""
         budget, state, fits = Budget(self.limits, request), State(request.state), self.fits
-        own, tokenizer = self.readouts.own, self.readouts.tokenizer
-        if request.readout and request.readout not in self.readouts:
+        own = self.readouts.own
+        if own and request.readout and request.readout not in self.readouts:
             problem = "this model is asked only with the prompt that it was trained on"
             raise ScorerError(Reason.INVALID_REQUEST, problem, "readout")
         written = [question for question in request.questions if isinstance(question, Question)]
-        budget.check_distinct(sum(map(own.fewest_tokens, written)))
-        if tokens := tokenizer.far_past(state.text, self.limits.sequence):
+        budget.check_distinct(sum(map(own.fewest_tokens, written)) if own else 0)
+        if tokens := self.readouts.far_past(state.text, self.limits.sequence):
             raise budget.too_long("state", tokens)
+
+        def state_alone() -> int:
+            return len(own.tokenizer.parts([f": {state.text}"])[0]) if own else 0
 
         questions = []
         for index, question in enumerate(request.questions):
             if isinstance(question, Question) and (
-                tokens := tokenizer.far_past(question_part(question), self.limits.sequence)
+                tokens := self.readouts.far_past(question_part(question), self.limits.sequence)
             ):
                 raise budget.too_long(f"questions[{index}]", tokens)
             try:
@@ -80,9 +88,7 @@ class Evaluator:
                 ]
                 raise
             for prompt, _ in item.reading.views:
-                budget.check_length(
-                    index, prompt, lambda: len(tokenizer.parts([f": {state.text}"])[0])
-                )
+                budget.check_length(index, prompt, state_alone)
             for prompt in item.reading.counted_prompts:
                 budget.add(prompt)
             questions.append(item)
@@ -92,6 +98,8 @@ class Evaluator:
 
     def identity(self) -> list[object]:
         """All that decides an answer, apart from the engine."""
+        if not self.readouts.own:
+            return [self.readouts.identity(""), sorted(fit.digest for fit in self.answerable_fits)]
         return [
             self.readouts.identity(self.unfitted_readout),
             [self.readout, [float(self.temperatures.for_kind(kind)) for kind in Kind]],
@@ -160,7 +168,9 @@ class Evaluator:
 
     def _plan_classifier(self, name: str, state: State, fits: Fits) -> QuestionPlan:
         if not (fit := fits.named(name)) or not fit.question:
-            served = ", ".join(map(str, fits.live.values()))[:300] or "none"
+            served = (
+                ", ".join(str(fit) for fit in self.answerable_fits if fit.question)[:300] or "none"
+            )
             problem = f"no classifier {name[:60]!r} is served here; the live ones are: {served}"
             raise ScorerError(Reason.UNKNOWN_CLASSIFIER, problem, "classifier")
         return self._plan_fitted(fit.question, state, fit)
@@ -173,17 +183,29 @@ class Evaluator:
         return self._plan_unfitted(question, state, self.unfitted_readout)
 
     def _plan_unfitted(self, question: Question, state: State, name: str) -> QuestionPlan:
+        if not self.readouts.own:
+            raise self._no_language_model("a question that matches no classifier")
         shown = self.readouts[name].arrange(question)
         reading = self.readouts[name].read(shown, state)
         return QuestionPlan(question, reading, places_in(shown, question))
 
     def _plan_fitted(self, question: Question, state: State, fit: Fit) -> QuestionPlan:
+        if not fit.answerable(self.readouts):
+            raise self._no_language_model(f"the classifier {fit}" if fit.question else "it")
         # A fit holds only for the words and the order that it was made with.
         shown = fit.question or self.readouts[fit.inputs[0]].arrange(question)
         seen = row_hash(state.once(state_digest), shown) in fit.row_hashes
         scope = fit.read_scope(self.readouts, shown, state)
         reading = fit.read(self.readouts, shown, state)
         return QuestionPlan(question, reading, places_in(shown, question), fit, seen, scope)
+
+    def _no_language_model(self, what: str) -> ScorerError:
+        served = ", ".join(map(str, self.answerable_fits))[:300] or "none"
+        problem = (
+            f"{what} needs a language model, and this scorer runs without one "
+            f"(SCORER_MODEL=none); the classifiers that it serves are: {served}"
+        )
+        return ScorerError(Reason.UNKNOWN_MODEL, problem)
 
     def _answer(self, item: QuestionPlan, results: Results, temperature: float) -> Answer:
         scores = item.reading.values(results)

@@ -18,7 +18,6 @@ from scorer_service.fits.lookup import Fits
 from scorer_service.fits.registry import Registry
 from scorer_service.judging.budget import TokenLimits
 from scorer_service.judging.questions import Kind
-from scorer_service.judging.reading import Pass
 from scorer_service.service.evaluator import Evaluator, Temperatures
 from scorer_service.settings import Settings
 
@@ -69,17 +68,31 @@ class ServedModel:
 
     async def probe(self) -> None:
         """A real forward pass. Raises ScorerError if it fails."""
-        await self.evaluator.run([Pass(self.evaluator.readouts.own.probe)], "probe", Trace("probe"))
+        await self.evaluator.run(self.evaluator.readouts.probe(), "probe", Trace("probe"))
+
+    def rest(self) -> None:
+        """Another model in this process takes over the work."""
+        from scorer_service.models.loading import dismiss_threads
+
+        dismiss_threads(self.evaluator.engine)
 
 
-def load_model(settings: Settings) -> ServedModel:
-    from scorer_service.models.loading import load  # It imports torch, which takes seconds.
+def load_model(settings: Settings, language_model: bool = True) -> ServedModel:
+    """Without the `language_model`, it answers only classifiers that read the encoder alone."""
+    from scorer_service.models import loading  # It imports torch, which takes seconds.
 
     stored = Folder(settings.fits).live_fits() if settings.fits else []
-    loaded = load(settings, [fit.basis for fit in stored])
+    if language_model and settings.has_language_model:
+        loaded = loading.load(settings, stored)
+    else:
+        loaded = loading.load_encoder_alone(settings)
+    if not settings.has_language_model:
+        for fit in (fit for fit in stored if fit.reads_language_model):
+            logger.warning("the fit %r is not served, as it needs a language model", str(fit))
     source, basis, readouts = loaded.source, loaded.basis, loaded.readouts
     check = partial(Fit.why_unsuitable, basis=basis, readouts=readouts)
-    registry = Registry(settings.fits, check) if settings.fits else None
+    answerable = partial(Fit.answerable, readouts=readouts)
+    registry = Registry(settings.fits, check, answerable) if settings.fits else None
     fits = registry.fits if registry else Fits()
     limits = TokenLimits(loaded.readouts.traits.context_tokens, settings.max_request_tokens)
     readout = "template" if "template" in readouts else settings.readout

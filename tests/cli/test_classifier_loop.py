@@ -47,7 +47,7 @@ def run(tmp_path, blending, monkeypatch):
             Counting.prompts += len(prompts)
             return await engine.score(prompts, *arguments)
 
-    def load_model(settings):
+    def load_model(settings, language_model=True):
         return altered(blending, engine=Counting(), fits=Fits(Folder(settings.fits).live_fits()))
 
     for module in (fit, sample):
