@@ -90,7 +90,7 @@ async def _serve(
             page = listeners.url(settings, local_address(settings.host, port))
             lines += [
                 f"Try it in a browser at {page}/ or with:",
-                _curl_line(settings, port, model.id, key),
+                _curl_line(settings, port, model, key),
             ]
         # Else each full collection holds up all calls while it searches the libraries' objects.
         gc.collect()
@@ -102,7 +102,7 @@ async def _serve(
         raise SetupError("CUDA had an error that only a new process clears; start the server again")
 
 
-def _curl_line(settings: Settings, port: int, model_id: str, key: str | None) -> str:
+def _curl_line(settings: Settings, port: int, model: ServedModel, key: str | None) -> str:
     if key and sys.stdout.isatty():
         header = shlex.quote(f"Authorization: Bearer {key}")
     elif settings.api_key or not key:  # Anything but a terminal may be a log.
@@ -112,8 +112,11 @@ def _curl_line(settings: Settings, port: int, model_id: str, key: str | None) ->
     else:
         header = f'"Authorization: Bearer $(cat {shlex.quote(str(key_path(settings.data_dir)))})"'
     damaged = {"damaged": system_one.EXAMPLE["questions"]["damaged"]}
-    body = system_one.EXAMPLE | {"model": model_id, "questions": damaged}
-    url = listeners.url(settings, local_address(settings.host, port)) + "/v1/systemone"
+    path, body = "/v1/systemone", system_one.EXAMPLE | {"model": model.id, "questions": damaged}
+    if not settings.has_language_model:
+        names = [fit.name for fit in model.evaluator.answerable_fits[:1]] or ["NAME"]
+        path, body = "/v1/classify", {"state": body["state"], "classifiers": names}
+    url = listeners.url(settings, local_address(settings.host, port)) + path
     return (
         f"curl {shlex.quote(url)} -H {header} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}"

@@ -157,7 +157,7 @@ def test_heads_on_the_state_alone_share_one_pass_that_admission_counts_once(mode
     one, eight = (
         evaluator.plan(Request("word " * 99, names)) for names in (("h0",), (*fits.live,))
     )
-    assert (len(eight.prompts), eight.distinct_tokens) == (1, one.distinct_tokens)
+    assert (len(eight.passes), eight.distinct_tokens) == (1, one.distinct_tokens)
 
 
 def test_where_only_the_encoder_runs_its_tokens_count_and_label_mass_is_1(blending, scripted):

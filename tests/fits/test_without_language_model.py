@@ -11,10 +11,13 @@ from scorer_service import AsyncScorer, Scorer
 from scorer_service.cli.batch_progress import SavedProgress
 from scorer_service.errors import InvalidRequest, NotFound, SetupError
 from scorer_service.fits.fit import Correction, Method
-from scorer_service.judging.catalogue import Readouts
+from scorer_service.judging.catalogue import ModelTraits, Readouts
 from scorer_service.models import loading
+from scorer_service.models.prompt_file import load_template
+from scorer_service.models.source import ModelSource
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
+from tests.bodies import ROOT
 from tests.fits.samples import BASIS, leaning, store
 from tests.processes import invoke
 from tests.servers import MODEL
@@ -149,3 +152,10 @@ def test_it_is_tied_to_the_encoder_alone(team, blending):
 @pytest.mark.parametrize("precision", ["bfloat16", "float32"])
 def test_a_fit_made_in_int8_is_served_in_more_bits(precision):
     assert replace(BASIS, precision="int8").mismatch(replace(BASIS, precision=precision)) is None
+
+
+def test_it_is_served_beside_a_model_that_has_a_prompt_of_its_own(team, blending, tokenizer):
+    settings = Settings(prompt=ROOT / "examples/prompt.json")
+    own = load_template(ModelSource(MODEL, MODEL), settings, tokenizer, None)
+    readouts = Readouts(own, ModelTraits(), blending.evaluator.readouts.encoder)
+    assert team.why_unsuitable(replace(blending.basis, chat_template=own.digest), readouts) is None
