@@ -4,23 +4,18 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-
 from scorer_service.engine.contract import Tap, TokenIds, Vector
 from scorer_service.engine.device import forward_pass
+from scorer_service.engine.encoder_passes import EncoderPass
 from scorer_service.engine.job import Job, Lookup
 from scorer_service.engine.outputs import to_host
-
-PASS_TOKENS = 384  # Prompts are sorted by length, so small passes hold little padding.
 
 
 class EncoderRunner:
     layers = 1  # Each prompt has one tap, on the last layer.
 
-    def __init__(self, model: Any, cached_vectors: int) -> None:
-        self._model, self._cached_vectors = model, cached_vectors
-        self._pass_tokens = PASS_TOKENS * (1 if model.device.type == "cpu" else 64)
+    def __init__(self, model: Any, run_pass: EncoderPass, cached_vectors: int) -> None:
+        self._model, self._run_pass, self._cached_vectors = model, run_pass, cached_vectors
         self._cache = OrderedDict[tuple[str, TokenIds, Tap], Vector]()
         self._waiting: dict[Job, list[tuple[TokenIds, Lookup]]] = {}
 
@@ -44,14 +39,13 @@ class EncoderRunner:
                     taken.setdefault((job.namespace, ids, lookup.taps[0]), []).append(lookup)
                     share -= len(ids)
         keys = sorted(taken, key=lambda key: len(key[1]), reverse=True)
-        while keys:
-            count = max(self._pass_tokens // len(keys[0][1]), 1)
-            batch, keys = keys[:count], keys[count:]
-            for key, hidden in zip(batch, self._encode([ids for _, ids, _ in batch]), strict=True):
-                tap = key[2]
-                self._cache[key] = hidden[tap.start : tap.stop].mean(0)
-                for lookup in taken[key]:
-                    lookup.pooled[tap] = self._cache[key]
+        hidden, start = self._encode([ids for _, ids, _ in keys]), 0
+        for key in keys:
+            _, ids, tap = key
+            self._cache[key] = hidden[start + tap.start : start + tap.stop].mean(0)
+            start += len(ids)
+            for lookup in taken[key]:
+                lookup.pooled[tap] = self._cache[key]
         while len(self._cache) > self._cached_vectors:
             self._cache.popitem(last=False)
 
@@ -63,6 +57,4 @@ class EncoderRunner:
 
     @forward_pass()
     def _encode(self, prompts: list[TokenIds]) -> Vector:
-        padded = np.array([ids + (-1,) * (len(prompts[0]) - len(ids)) for ids in prompts])
-        ids = torch.from_numpy(padded).to(self._model.device)
-        return to_host(self._model(input_ids=ids.clamp(0), attention_mask=ids >= 0)[0]).numpy()
+        return to_host(self._run_pass(self._model, prompts).float()).numpy()

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from scorer_service.engine.contract import (
@@ -34,7 +33,6 @@ class Job:
         self.namespace = namespace
         self.trace = trace or Trace()
         self.lookups = [_lookups_for(prompt) for prompt in prompts]
-        self.future: Future[list[PromptResult]] = Future()
         self.waiting_since = time.monotonic()  # Its arrival, or its last chunk.
 
     def results(self) -> list[PromptResult]:

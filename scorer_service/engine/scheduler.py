@@ -5,9 +5,8 @@ import contextlib
 import logging
 import queue
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import InvalidStateError
 from typing import Protocol
 
 from scorer_service.engine.batching import share_chunk
@@ -24,6 +23,9 @@ SMALLEST_CHUNK_TOKENS = 16
 # Chunks that had to shrink double again after a while, as what filled the memory may have gone.
 # That while doubles at each failure.
 SHORTEST_REGROW_S, LONGEST_REGROW_S = 5, 300
+
+Outcome = list[PromptResult] | ScorerError
+Waiter = asyncio.Future[list[PromptResult]]  # The device's thread only asks if it is cancelled.
 
 
 class Runner(Protocol):
@@ -68,7 +70,9 @@ class Scheduler:
         self.layers = runner.layers
         self._batch_tokens = self._chunk_tokens = batch_tokens
         self._resized_at, self._regrow_s = 0.0, SHORTEST_REGROW_S
-        self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[tuple[Job, Waiter]] = queue.SimpleQueue()
+        self._waiters: dict[Job, Waiter] = {}
+        self._ended = defaultdict[asyncio.AbstractEventLoop, list[tuple[Waiter, Outcome]]](list)
         self._remaining: dict[Job, int] = {}  # Oldest first, with the tokens that each needs.
         self.thread = thread or DeviceThread()
         self.thread.add(self)
@@ -79,26 +83,28 @@ class Scheduler:
         job, arrived = Job(prompts, namespace, trace), time.monotonic()
         if self.thread.closed:
             raise ScorerError(Reason.UNAVAILABLE, "the engine has stopped")
-        self._arrivals.put(job)
-        self.thread.wake()
+        self._arrivals.put((job, waiter := Waiter()))
+        waiter.get_loop().call_soon(self.thread.wake)  # After the jobs that came with this one.
         try:
-            return await asyncio.wrap_future(job.future)
+            return await waiter
         finally:
             job.trace.queue_s = time.monotonic() - arrived - job.trace.compute_s
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self.thread.close)
         while not self._arrivals.empty():
-            self._arrivals.get().future.cancel()
-        for job in self._remaining:
-            job.future.cancel()
+            self._arrivals.get()[1].cancel()
+        for waiter in self._waiters.values():
+            waiter.cancel()
 
     def waiting(self) -> set[Party]:
         with self._failing_all_on_a_fault():
             while not self._arrivals.empty():
-                self._remaining[job := self._arrivals.get()] = 0
+                job, waiter = self._arrivals.get()
+                self._remaining[job], self._waiters[job] = 0, waiter
                 self._runner.admit(job)
             self._retire_finished()
+        self._hand_over()
         if not self._arrivals.empty():
             self.thread.wake()
         return set(map(_party, self._remaining))
@@ -111,6 +117,7 @@ class Scheduler:
         with self._failing_all_on_a_fault():
             self._run(shares)
             self._retire_finished()
+        self._hand_over()
         for job, share in shares.items():
             job.waiting_since = time.monotonic()
             given[_party(job)] += share
@@ -128,21 +135,26 @@ class Scheduler:
 
     def _retire_finished(self) -> None:
         for job in list(self._remaining):
-            if job.future.cancelled():
+            if self._waiters[job].cancelled():
                 self._retire(job)
             elif tokens := self._runner.remaining_tokens(job):
                 self._remaining[job] = tokens
             else:
                 self._retire(job, job.results())
 
-    def _retire(self, job: Job, outcome: list[PromptResult] | ScorerError | None = None) -> None:
+    def _retire(self, job: Job, outcome: Outcome | None = None) -> None:
         del self._remaining[job]
-        with contextlib.suppress(InvalidStateError):  # The caller may cancel at any moment.
-            if isinstance(outcome, ScorerError):
-                job.future.set_exception(outcome)
-            elif outcome is not None:
-                job.future.set_result(outcome)
+        waiter = self._waiters.pop(job)
+        if outcome is not None:
+            self._ended[waiter.get_loop()].append((waiter, outcome))
         self._runner.release(job)
+
+    def _hand_over(self) -> None:
+        """A chunk's callers wake together, and so can share what they do next."""
+        while self._ended:
+            loop, ended = self._ended.popitem()
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_resolve, ended)
 
     def _regrow(self) -> None:
         if doublings := int((time.monotonic() - self._resized_at) / self._regrow_s):
@@ -192,6 +204,16 @@ class Scheduler:
             trace.compute_s += time.monotonic() - started
         if tokens := sum(trace.computed_tokens for trace in traces) - before:
             traces[0].batches_led.append(Batch(tokens, len(traces)))
+
+
+def _resolve(ended: list[tuple[Waiter, Outcome]]) -> None:
+    for waiter, outcome in ended:
+        if waiter.cancelled():
+            continue
+        if isinstance(outcome, ScorerError):
+            waiter.set_exception(outcome)
+        else:
+            waiter.set_result(outcome)
 
 
 def _party(job: Job) -> Party:

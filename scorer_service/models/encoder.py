@@ -19,7 +19,7 @@ from scorer_service.errors import SetupError
 from scorer_service.judging.encoder import Encoder, Preparation, vector_of
 from scorer_service.judging.reading import Results
 from scorer_service.models.checkpoint import fingerprint
-from scorer_service.models.speed_up import project_linears
+from scorer_service.models.encoder_speed_up import speed_up_encoder
 
 FILES = ["*.json", "model.safetensors", "vocab.txt", "*.model"]
 BATCH_TOKENS = {"cpu": 2048, "cuda": 32_768}
@@ -36,13 +36,18 @@ UNRELATED = [
 
 
 def load_encoder(
-    name: str, device: torch.device, thread: DeviceThread | None, caches: bool
+    name: str,
+    device: torch.device,
+    thread: DeviceThread | None,
+    caches: bool,
+    dtype: str = "float32",
 ) -> Encoder:
+    """Any `dtype` but float32 means bfloat16, where that is faster and keeps the vectors."""
     try:
         with disable_progress_bars():
             is_folder = Path(name).is_dir()
             folder = Path(name if is_folder else snapshot_download(name, allow_patterns=FILES))
-        return _load(folder, device, thread, caches)
+        return _load(folder, device, thread, caches, dtype)
     except Exception as error:  # No user's text is involved, and any cause has the same way out.
         raise SetupError(
             f"could not load the encoder {name}: {' '.join(str(error).split())[:300]}\n"
@@ -50,7 +55,9 @@ def load_encoder(
         ) from error
 
 
-def _load(folder: Path, device: torch.device, thread: DeviceThread | None, caches: bool) -> Encoder:
+def _load(
+    folder: Path, device: torch.device, thread: DeviceThread | None, caches: bool, dtype: str
+) -> Encoder:
     def described(file: str) -> Any:
         return json.loads((folder / file).read_bytes()) if (folder / file).exists() else {}
 
@@ -75,9 +82,11 @@ def _load(folder: Path, device: torch.device, thread: DeviceThread | None, cache
     model.pooler = None
     longest = min(longest, MOST_TOKENS)
     digest = f"{fingerprint(model)} {mode.partition('_')[0]} {longest}"
-    project_linears(model)
+    texts = [*UNRELATED, " ".join(UNRELATED * 16)]
+    samples = list(map(tuple, source(texts, truncation=True, max_length=longest).input_ids))
+    model, run_pass = speed_up_encoder(model, samples, mode.startswith("cls"), dtype != "float32")
 
-    runner = EncoderRunner(model, CACHED_VECTORS if caches else 0)
+    runner = EncoderRunner(model, run_pass, CACHED_VECTORS if caches else 0)
     engine = Scheduler(runner, BATCH_TOKENS[device.type], thread)
 
     def encoder_with(preparation: Preparation, digest: str) -> Encoder:

@@ -36,7 +36,9 @@ def load(settings: Settings, live: Sequence[Fit] = ()) -> LoadedModel:
     if wanted and settings.encoder.lower() != "none":
         thread = loaded.engine.thread if isinstance(loaded.engine, Scheduler) else None
         device = hardware.choose_device(settings.device if thread else "cpu")
-        encoder = load_encoder(settings.encoder, device, thread, settings.cache_bytes != 0)
+        encoder = load_encoder(
+            settings.encoder, device, thread, settings.cache_bytes != 0, settings.dtype
+        )
         basis = replace(loaded.basis, encoder=settings.encoder, encoder_digest=encoder.digest)
         loaded = loaded._replace(readouts=Readouts(own, traits, encoder), basis=basis)
     hardware.return_spare_memory()
@@ -56,7 +58,9 @@ def load_encoder_alone(settings: Settings) -> LoadedModel:
     follow_cpu_limit()
     hardware.tune_host_memory()
     device = hardware.choose_device(settings.device)
-    encoder = load_encoder(settings.encoder, device, None, settings.cache_bytes != 0)
+    encoder = load_encoder(
+        settings.encoder, device, None, settings.cache_bytes != 0, settings.dtype
+    )
     hardware.return_spare_memory()
     hardware.dismiss_openmp_threads()
     name = Path(settings.encoder).name if Path(settings.encoder).is_dir() else settings.encoder

@@ -19,6 +19,8 @@ from scorer_service.judging.questions import (
 from scorer_service.judging.wording import NO, PROMPT_FORMAT_VERSION, YES
 from scorer_service.v1 import scorer_pb2 as pb
 
+READOUTS = {getattr(pb, f"READOUT_{name.upper()}"): name for name in get_args(ReadoutName)}
+
 
 def read_request(message: pb.EvaluateRequest) -> Request:
     if (size := message.ByteSize()) > limits.MAX_REQUEST_BYTES:
@@ -44,11 +46,10 @@ def read_request(message: pb.EvaluateRequest) -> Request:
 
 
 def _readout(message: pb.EvaluateRequest) -> str | None:
-    allowed = {getattr(pb, f"READOUT_{name.upper()}"): name for name in get_args(ReadoutName)}
-    if message.readout and message.readout not in allowed:
-        names = ", ".join(map(pb.Readout.Name, allowed))
+    if message.readout and message.readout not in READOUTS:
+        names = ", ".join(map(pb.Readout.Name, READOUTS))
         raise _invalid("readout", f"must be one of {names}, or be left out")
-    return allowed.get(message.readout)
+    return READOUTS.get(message.readout)
 
 
 def read_question(message: pb.Question, field: str) -> Question | str:

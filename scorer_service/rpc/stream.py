@@ -7,13 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Coroutine, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from scorer_service import tracing
 from scorer_service.access.keys import Key
 from scorer_service.engine.contract import Trace
 from scorer_service.errors import Reason, ScorerError
-from scorer_service.intake.limits import MAX_REQUEST_BYTES, STREAM_WINDOW
+from scorer_service.intake.limits import MAX_REQUEST_BYTES, SMALL_REQUEST_BYTES, STREAM_WINDOW
 from scorer_service.intake.line import Line
 from scorer_service.rpc.outbox import Outbox, drops_unread_responses
 from scorer_service.rpc.servicer import MessageSubmission
@@ -26,6 +27,9 @@ from scorer_service.v1 import scorer_pb2 as pb
 WINDOW_BYTES = 2 * MAX_REQUEST_BYTES
 MOST_STREAMS, MOST_FOR_A_KEY = 256, 64
 CHECK_EVERY_S = 0.5
+# A busy stream's requests start in groups, which share a turn at planning and a write to the store.
+# Those that wait for room hold their plans, so together they may be only one small request's size.
+GATHER_S, GROUP_REQUESTS, GROUP_BYTES = 0.03, 128, SMALL_REQUEST_BYTES
 # An ending stream's time to send what is left, and then its caller's to read that. With a check
 # before them, they must fit in the GRACE_S of a server that stops.
 SEND_S, LINGER_S = 3, 0.5
@@ -71,7 +75,10 @@ class _Stream:
         agent = dict(context.invocation_metadata()).get("user-agent", "")
         # While this holds, ending the stream can destroy responses that have left.
         self._fragile = drops_unread_responses(agent)
-        self._waiting: set[asyncio.Task[None]] = set()  # Those that nothing has been done for.
+        # Those that nothing has been done for, with their parts of `_unadmitted`.
+        self._waiting: dict[asyncio.Task[None], int] = {}
+        self._unadmitted = Line(GROUP_BYTES)
+        self._gathering: asyncio.Event | None = None
         self._answering: set[asyncio.Task[None]] = set()
         self._sending: set[asyncio.Task[None]] = set()
         self._ending: ScorerError | None = None
@@ -113,7 +120,7 @@ class _Stream:
 
     def _end(self, error: ScorerError) -> None:
         self._ending = self._ending or error
-        for task in self._waiting - {asyncio.current_task()}:
+        for task in self._waiting.keys() - {asyncio.current_task()}:
             task.cancel()
 
     async def _read(self) -> None:
@@ -122,19 +129,33 @@ class _Stream:
                 self._fragile = False  # It will write no more.
                 return
             if not self._ending:
-                await self._admit(number, payload)
+                await self._begin(number, payload)
             elif not self._fragile:
                 return
 
-    async def _admit(self, number: int, payload: bytes) -> None:
+    async def _begin(self, number: int, payload: bytes) -> None:
         size = max(len(payload), WINDOW_BYTES // STREAM_WINDOW)
+        part = max(len(payload), GROUP_BYTES // GROUP_REQUESTS)
+        if self._key.requests_per_minute is not None:  # One at a time waits for the key's rate.
+            part = GROUP_BYTES
         await self._window.take(size)
+        if self._gathering and self._unadmitted.held + part > GROUP_BYTES:
+            self._gathering.set()  # The group is full.
+        await self._unadmitted.take(part)
         if not self._ending:
-            admitted = asyncio.Event()
-            task = self._start(self._handle(number, payload, size, admitted), self._answering)
-            task.add_done_callback(lambda _: admitted.set())  # It may be cancelled unstarted.
-            self._waiting.add(task)
-            await admitted.wait()  # So only one plan is held that there is no room for.
+            gathered = self._gather() if self._answering and part < GROUP_BYTES else None
+            task = self._start(self._handle(number, payload, size, gathered), self._answering)
+            self._waiting[task] = part
+            task.add_done_callback(self._stop_waiting)  # It may be cancelled unstarted.
+
+    def _gather(self) -> asyncio.Event:
+        if not self._gathering or self._gathering.is_set():
+            self._gathering = asyncio.Event()
+            asyncio.get_running_loop().call_later(GATHER_S, self._gathering.set)
+        return self._gathering
+
+    def _stop_waiting(self, task: asyncio.Task[None]) -> None:
+        self._unadmitted.give_back(self._waiting.pop(task, 0))
 
     def _start(
         self, work: Coroutine[Any, Any, None], running: set[asyncio.Task[None]]
@@ -144,19 +165,18 @@ class _Stream:
         return task
 
     async def _handle(
-        self, number: int, payload: bytes, size: int, admitted: asyncio.Event
+        self, number: int, payload: bytes, size: int, gathered: asyncio.Event | None
     ) -> None:
-        def admit() -> None:
-            self._waiting.discard(task)
-            admitted.set()
-
         task: Any = asyncio.current_task()
+        admit = partial(self._stop_waiting, task)
         # Each has its own charge, and the same one in all of a proxy's attempts.
         trace = Trace(f"{self._call.trace.request_id}.{number}", bulk=True)
         call = replace(self._call, id=f"{self._call.id}.{number}", trace=trace)
         reply, status, started = pb.EvaluateStreamResponse(), "CANCELLED", time.monotonic()
         key, charged_tokens = self._key, 0
         try:
+            if gathered:
+                await gathered.wait()
             message = pb.EvaluateStreamRequest.FromString(payload)
             reply.id, call.questions = message.id, len(message.request.questions)
             submission = MessageSubmission(message.request)
@@ -175,7 +195,6 @@ class _Stream:
                 pb.Error(reason=status, message=problem.message, field=problem.field)
             )
         finally:
-            admit()
             self._telemetry.report("EvaluateStream", call, status, time.monotonic() - started)
         sending = self._start(self._outbox.add(reply, charged_tokens), self._sending)
         sending.add_done_callback(lambda _: self._window.give_back(size))

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -29,7 +29,8 @@ class Telemetry:
         counter = partial(Counter, namespace="scorer", registry=registry)
         seconds = partial(Histogram, namespace="scorer", registry=registry, buckets=SECONDS)
         size = partial(seconds, buckets=SIZES)
-        self._requests = counter("requests", "gRPC calls, by outcome.", ["method", "status"])
+        requests = counter("requests", "gRPC calls, by outcome.", ["method", "status"])
+        self._requests = cache(requests.labels)
         self._duration = seconds("request_seconds", "Time to answer an Evaluate call.")
         self._queue = seconds("queue_seconds", "Time in the engine, waiting for the device.")
         self._compute = seconds("compute_seconds", "Time in forward passes, shared or not.")
@@ -49,7 +50,7 @@ class Telemetry:
         Gauge(name, meaning, namespace="scorer", registry=self._registry).set_function(read)
 
     def report(self, method: str, call: Call, status: str, seconds: float) -> None:
-        self._requests.labels(method, status).inc()
+        self._requests(method, status).inc()
         if not method.startswith("Evaluate"):
             return
         if call.stamp_rejected:
@@ -72,6 +73,8 @@ class Telemetry:
                 if not by_head and answer.label_mass < LOW_LABEL_MASS:
                     self._low_mass.inc()
                 self._classifiers.report(item, answer, trace.request_id)
+        if not request_log.isEnabledFor(logging.INFO):
+            return
         line = {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
             "request_id": trace.request_id,

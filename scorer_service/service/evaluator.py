@@ -128,6 +128,10 @@ class Evaluator:
             by_model = defaultdict[Model, list[Prompt]](list)
             for one in passes:
                 by_model[one.model].append(one.prompt)
+            if len(by_model) < 2:  # Tasks would cost more than the rest of a short row's work.
+                for model, prompts in by_model.items():
+                    await run_on(self._engine_of(model), prompts)
+                return
             try:
                 async with asyncio.TaskGroup() as group:  # If one fails, the other stops.
                     for model, prompts in by_model.items():

@@ -76,7 +76,7 @@ class Pipeline:
         self._authorise(submission.model, key)
         with self.readiness.working(), self.queued_bytes.share(key.id) as hold_bytes:
             hold_bytes(submission.size_bytes + REQUEST_OVERHEAD_BYTES)
-            async with self._deadline(), self._gate.counting(key):
+            async with self._deadline(self._timeout_s), self._gate.counting(key):
                 plan = await self._plan(submission, key, call)
                 with (
                     self._new_tokens(plan, key) as tokens,
@@ -112,8 +112,7 @@ class Pipeline:
             else:
                 deadline.reschedule(loop.time())
 
-        async with self._deadline() as deadline:
-            deadline.reschedule(None)
+        async with self._deadline(None) as deadline:
             timer = loop.call_later(self._timeout_s, check)
             try:
                 yield
@@ -122,9 +121,9 @@ class Pipeline:
         self._bulk_answered_at = time.monotonic()
 
     @contextlib.asynccontextmanager
-    async def _deadline(self) -> AsyncIterator[asyncio.Timeout]:
+    async def _deadline(self, in_s: float | None) -> AsyncIterator[asyncio.Timeout]:
         try:
-            async with asyncio.timeout(self._timeout_s) as deadline:
+            async with asyncio.timeout(in_s) as deadline:
                 yield deadline
         except TimeoutError:
             self.readiness.doubt_engine()

@@ -1,4 +1,4 @@
-"""An encoder's prompt and case, as sentence-transformers applies them."""
+"""An encoder's prompt and case, as sentence-transformers applies them, and its faster passes."""
 
 import asyncio
 import json
@@ -7,14 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import BertConfig, BertModel, BertTokenizer
+from transformers import AutoConfig, AutoModel, BertConfig, BertModel, BertTokenizer
 
+from scorer_service.engine.encoder_passes import packed_pass, padded_pass
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Correction, Method, Scope
 from scorer_service.judging.catalogue import Readouts
 from scorer_service.judging.encoder import vector_of
 from scorer_service.judging.reading import Results, State
+from scorer_service.models import encoder_speed_up
 from scorer_service.models.encoder import load_encoder
+from scorer_service.models.encoder_speed_up import speed_up_encoder
+from scorer_service.settings import Settings
 from tests.fits.samples import leaning
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "query", ":", "the", "bus", "Bus", "late"]
@@ -114,3 +118,47 @@ def test_the_same_tokens_pooled_in_two_ways_give_two_vectors(tmp_path):
         results = results_of(encoder, prepared + bare)
         assert vector_of(prepared, results) == expected("query : late", slice(3, None))
         assert vector_of(bare, results) == expected("query : late")
+
+
+def random_rows(*lengths):
+    return [tuple(torch.randint(5, len(WORDS), [length]).tolist()) for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected_pass"),
+    [("bert", packed_pass), ("xlm-roberta", packed_pass), ("mpnet", padded_pass)],
+)
+def test_rows_that_run_together_get_the_states_that_they_get_alone(kind, expected_pass):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = AutoConfig.for_model(kind, vocab_size=len(WORDS), num_hidden_layers=2, **shape)
+    config.initializer_range = 0.3  # So that attention is far from even.
+    model, rows = AutoModel.from_config(config).eval(), random_rows(40, 7, 7, 7, 3, 2, 2)
+    with torch.no_grad():
+        alone = torch.cat([model(torch.tensor([row]))[0][0] for row in rows])
+        model, run = speed_up_encoder(model, random_rows(4, 64, 9), False, may_round=False)
+        assert run is expected_pass
+        torch.testing.assert_close(run(model, rows), alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("has_hardware", "offset", "dtype"),
+    [(True, 0, torch.bfloat16), (False, 0, torch.float32), (True, 100, torch.float32)],
+)
+def test_bfloat16_needs_the_hardware_and_must_keep_the_vectors(
+    monkeypatch, has_hardware, offset, dtype
+):
+    monkeypatch.setattr(encoder_speed_up, "has_bfloat16", lambda _: has_hardware)
+    model = tiny_bert().requires_grad_(False)
+    model.embeddings.word_embeddings.weight += offset  # The norm removes it, but 16 bits cannot.
+    assert speed_up_encoder(model, random_rows(4, 9), False, may_round=True)[0].dtype == dtype
+
+
+def test_the_default_encoder_keeps_its_digest_and_vectors_in_any_precision(blending):
+    exact = blending.evaluator.readouts.encoder
+    fast = load_encoder(Settings().encoder, torch.device("cpu"), None, False, "auto")
+    assert fast.digest == exact.digest
+    texts = ["", "?", "My card has not come", "Où est la gare ?", "1234 " * 30, "so late, " * 90]
+    windows = exact.windows_of_each(texts)
+    found = [results_of(e, [window for own in windows for window in own]) for e in (exact, fast)]
+    assert min(vector_of(own, found[0]) @ vector_of(own, found[1]) for own in windows) > 0.999

@@ -251,3 +251,18 @@ def test_our_own_client_pays_for_what_it_got_when_its_stream_is_ended(paying):
     with Scorer(target=service.target, api_key=key) as scorer:
         errors = [outcome.exception() for outcome in scorer.session.in_order(requests())]
     assert (errors[:3], errors[3].reason, paid()) == ([None] * 3, "UNAUTHENTICATED", 3)
+
+
+@sqlite
+def test_rows_share_writes_to_the_store_and_each_is_charged_and_logged(
+    paying, store, monkeypatch, caplog
+):
+    service, key, paid = paying
+    monkeypatch.setattr("scorer_service.rpc.stream.GATHER_S", 0.3)
+    writes, run = [], store.run
+    monkeypatch.setattr(store, "run", lambda *a, **k: writes.append(a[1:]) or run(*a, **k))
+    with caplog.at_level("INFO", "scorer_requests"):
+        replies = list(stream(service, map(item, range(200)), key))
+    assert sum(reply.HasField("response") for reply in replies) == paid() == 200
+    assert sum(record.name == "scorer_requests" for record in caplog.records) == 200
+    assert sum(map(bool, writes)) < 100  # Alone, each would take two.
