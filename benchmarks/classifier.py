@@ -141,8 +141,8 @@ def compare(arguments: argparse.Namespace, folder: Path, peer: Any) -> None:
         ratios = [theirs[0] / ours[0] for theirs, ours in zip(seconds["peer"], rounds, strict=True)]
         print(
             f"{name}: {1000 / wall_ms:.0f} rows a second, {statistics.median(ratios):.2f} times "
-            f"the peer ({min(ratios):.2f} to {max(ratios):.2f}); CPU for a row {own_ms:.2f} ms, and "
-            f"{client_ms:.2f} in the client"
+            f"the peer ({min(ratios):.2f} to {max(ratios):.2f}); CPU for a row {own_ms:.2f} ms, "
+            f"and {client_ms:.2f} in the client"
         )
 
 
