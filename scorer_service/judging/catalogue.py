@@ -58,7 +58,7 @@ class Readouts(dict[str, Readout]):
             names=frozen.blended(names, encoder),
             question_first=first,
             shortlist=shortlist,
-            auto=balanced if traits.trained else auto.Auto(plain, balanced, first, shortlist),
+            auto=balanced if traits.trained else auto.Auto(balanced, first, shortlist),
         )
         if not traits.trained:
             self._frozen["auto"] = frozen.Auto(

@@ -27,7 +27,7 @@ def with_traits(model, encoder=True, **traits):
 @pytest.mark.parametrize(
     ("question", "short", "long"),
     [
-        (choice(*TOPICS), "balanced", "balanced"),
+        (choice(*TOPICS[:5]), "balanced", "balanced"),
         (choice(*MANY[:26]), "question_first", "balanced"),
         (KIND, "question_first", "balanced"),
         (HEAT, "question_first", "balanced"),

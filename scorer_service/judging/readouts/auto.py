@@ -5,15 +5,14 @@ from typing import NamedTuple
 from scorer_service.judging.ordering import as_people_sort
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.reading import Reading, Readout, State
-from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.readouts.question_first import (
     CHOICE_TEMPERATURE,
     QuestionFirst,
     one_peak,
 )
 
-# A model reads a choice best after the state. That costs its tokens twice for every state.
-SHORT_CHOICE_TOKENS = 80
+# So few options are cheap to list after the state, where a model reads them best.
+FEW_OPTIONS = 5
 # From more than there are letters, a model alone seldom picks the right one.
 MANY_OPTIONS = 26
 # Raise it when any answer changes, as a server's fingerprint must then change too.
@@ -21,7 +20,6 @@ VERSION = 2
 
 
 class Auto(NamedTuple):
-    plain: Plain
     balanced: Readout
     question_first: QuestionFirst
     shortlist: Readout
@@ -32,11 +30,8 @@ class Auto(NamedTuple):
     def read(self, question: Question, state: State) -> Reading:
         if len(question.options) > MANY_OPTIONS:
             return self.shortlist.read(question, state)
-        is_short_choice = (
-            question.kind is Kind.CHOICE
-            and len(self.plain.prompt(question, state).own) <= SHORT_CHOICE_TOKENS
-        )
-        if not is_short_choice and (first := self.question_first.read_if_short(question, state)):
+        has_few = question.kind is Kind.CHOICE and len(question.options) <= FEW_OPTIONS
+        if not has_few and (first := self.question_first.read_if_short(question, state)):
             return first
         reading = self.balanced.read(question, state)
         if question.kind is Kind.SCORE:
