@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
+import pandas as pd  # type: ignore[import-untyped]
 import psutil
 
 from benchmarks.processes import free_port, scorer_server
@@ -30,14 +30,16 @@ from scorer_service.fits.folder import Folder
 from scorer_service.quality import learners, observing, selection
 from scorer_service.quality.examples import Example, option_names
 from scorer_service.service.served_model import load_model
-from scorer_service.settings import Settings, load_settings
+from scorer_service.settings import load_settings
 
 NAME, CREDIT = "measured", 10**9
 
 
-async def fit_on_encoder(settings: Settings, examples: list[Example], out: Path) -> None:
+async def fit_on_encoder(examples: list[Example], out: Path) -> None:
     """The head that `scorer fit` learns on the encoder, without trying the other methods."""
-    served, question = load_model(settings), examples[0].question
+    out.mkdir()
+    served = load_model(load_settings(fits=out), language_model=False)
+    question = examples[0].question
     described = [
         examples[0]._replace(state=option.description or option.name, label=place)
         for place, option in enumerate(question.options)
@@ -101,7 +103,7 @@ def compare(arguments: argparse.Namespace, folder: Path, peer: Any) -> None:
 
     os.environ.pop("SCORER_API_KEY", None)
     os.environ |= {"SCORER_DATA_DIR": str(folder), "SCORER_MODEL": arguments.model}
-    asyncio.run(fit_on_encoder(load_settings(), train, folder / "fits"))
+    asyncio.run(fit_on_encoder(train, folder / "fits"))
     ask_peer(peer, [example.state for example in train], labels(train))
     key = command("keys", "add", NAME, "--credit", CREDIT)
     ports = {"port": free_port(), "grpc_port": free_port()}

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import SentenceTransformer  # type: ignore[import-not-found]
 from sklearn.linear_model import LogisticRegression
 
 if __name__ == "__main__":

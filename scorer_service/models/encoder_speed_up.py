@@ -35,7 +35,7 @@ def speed_up_encoder(
     run: EncoderPass = packed_pass if _packs(model, rows, plain) else padded_pass
 
     def vectors(hidden: Tensor) -> Tensor:
-        parts = hidden.float().split(lengths)  # type: ignore[no-untyped-call]
+        parts = hidden.float().split(lengths)
         return torch.stack([part[0] if first_only else part.mean(0) for part in parts])
 
     if may_round and has_bfloat16(model.device):
