@@ -10,6 +10,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import torch
 
@@ -68,6 +69,14 @@ def scorer_server(
     return server(command, env, health_url, checkout)
 
 
+def _advised_libraries(python: str) -> list[Path]:
+    """vLLM's manual asks for tcmalloc and Intel's OpenMP."""
+    tcmalloc = Path("/usr/lib").glob("*/libtcmalloc_minimal.so.4")
+    if len(found := [*tcmalloc, *Path(python).parents[1].glob("lib/libiomp5.so")]) < 2:
+        sys.exit("vLLM needs Debian's libtcmalloc-minimal4, and intel-openmp in its environment")
+    return found
+
+
 def vllm_server(
     python: str, model: str, dtype: str, port: int
 ) -> contextlib.AbstractContextManager[int]:
@@ -83,5 +92,6 @@ def vllm_server(
             "VLLM_CPU_KVCACHE_SPACE": "2",
             "VLLM_CPU_OMP_THREADS_BIND": f"0-{torch.get_num_threads() - 1}",
             "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+            "LD_PRELOAD": ":".join(map(str, _advised_libraries(python))),
         }
     return server(command, env, f"http://127.0.0.1:{port}/health")

@@ -4,13 +4,16 @@ import argparse
 import asyncio
 import contextlib
 import importlib.util
+import json
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -72,11 +75,10 @@ class Bench:
     def start_peers(self, stack: contextlib.ExitStack) -> None:
         model = self.arguments.model
         self.runners["scorer"] = self.start_scorer(stack, "plain")
-        if self.arguments.balanced:
-            self.runners["balanced"] = self.start_scorer(stack, "balanced")
-
-        if self.arguments.int8:
-            self.runners["int8"] = self.start_scorer(stack, "plain", dtype="int8")
+        if readout := self.arguments.readout:
+            self.runners[readout] = self.start_scorer(stack, readout)
+        if precision := self.arguments.dtype:
+            self.runners[precision] = self.start_scorer(stack, "plain", dtype=precision)
         if self.arguments.against:
             self.runners["other"] = self.start_scorer(stack, "plain", self.arguments.against)
         if self.arguments.vllm_python:
@@ -86,6 +88,13 @@ class Bench:
             url = f"http://127.0.0.1:{port}/v1/completions"
             self.runners["vLLM"] = partial(self._ask_vllm, url, group)
 
+        if self.arguments.llama:
+            python, weights = self.arguments.llama
+            command = [python, "-P", str(Path(__file__).with_name("llama_peer.py")), weights]
+            peer = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+            self.runners["llama.cpp"] = partial(self._ask_llama, stack.enter_context(peer))
         if self.arguments.padded_rounds:
             stock: Any = checkpoint.load_weights(model, self.dtype)
             self.runners["padded"] = partial(self._ask_padded, stock.to(self.device))
@@ -154,6 +163,13 @@ class Bench:
         await asyncio.gather(*(self._post(url, body) for body in bodies))
         os.killpg(group, signal.SIGSTOP)
 
+    async def _ask_llama(self, peer: Any, cases: Sequence[Case]) -> None:
+        prompts = [prompt for case in cases for prompt in case.prompts]
+        ids = [p.token_ids + prefix for p in prompts for prefix in label_branches(p.labels)]
+        print(json.dumps(ids), file=peer.stdin, flush=True)
+        if not peer.stdout.readline():
+            sys.exit("llama.cpp has stopped")
+
     async def _ask_padded(self, stock: Any, cases: Sequence[Case]) -> None:
         score_padded(stock, [prompt for case in cases for prompt in case.prompts])
 
@@ -167,7 +183,7 @@ async def main(arguments: argparse.Namespace) -> None:
             bench.start_peers(stack)
             for runner in [*bench.runners.values()] * 2:
                 await runner(bench.draw(WORKLOADS["single"]))
-            print(f"{arguments.model}, {bench.dtype}")
+            print(f"{arguments.model}; vLLM and the ceiling are in {bench.dtype}")
             for name in arguments.only:
                 if name == "cached":
                     await bench.compare_cached()
@@ -184,9 +200,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--balanced", action="store_true", help="time that readout as well")
-    parser.add_argument("--int8", action="store_true", help="time that precision as well")
+    parser.add_argument("--readout", help="time that readout as well")
+    parser.add_argument("--dtype", help="time that precision as well")
     parser.add_argument("--against", metavar="DIR", help="another checkout, to time as a peer")
+    parser.add_argument("--llama", nargs=2, metavar=("PYTHON", "GGUF"), help="see llama_peer.py")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--padded-rounds", type=int, default=1, help="it is slow; 0 leaves it out")
     parser.add_argument(

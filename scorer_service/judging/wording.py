@@ -1,4 +1,4 @@
-"""The words of the prompts. Any change to them needs a new PROMPT_FORMAT_VERSION.
+"""The words of the lettered prompt. Fits and adapters rest on them, so they never change.
 
 A message is an opening, two parts and a closing. Each ends in a letter and the next begins with
 punctuation, which is what lets ChatTokenizer encode them separately.

@@ -21,6 +21,7 @@ from scorer_service.errors import SetupError
 ROTATED_CHANNELS = 64
 PAIR = torch.tensor([[1.0, 1.0], [1.0, -1.0]])  # Its Kronecker powers are Hadamard matrices.
 FEWEST_SAMPLE_TOKENS = 3  # The first is left out, and a spread needs two.
+BITS = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
 ZERO = 128  # The kernel takes unsigned inputs.
 
 
@@ -92,7 +93,9 @@ class _SharedProduct:
         balanced = torch.addcmul(self._shift, x.to(self._dtype), self._gain)
         blocks = balanced.reshape(-1, self._rotate.in_features)
         rotated = self._rotate.forward(blocks).view(-1, x.shape[-1])
-        scale = rotated.abs().amax(1, keepdim=True).div_(126).add_(1e-20)
+        # Without their signs, floats sort as their bits do, and integers compare much faster.
+        bits = rotated.view(BITS[self._dtype]) & torch.iinfo(BITS[self._dtype]).max
+        scale = bits.amax(1, keepdim=True).view(self._dtype).div_(126).add_(1e-20)
         whole = rotated.div_(scale).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(ZERO)
         return _product(whole, self._packed, self._scales, self._zeros, self._dtype), scale
 
