@@ -14,6 +14,7 @@ from scorer_service.judging.readouts.names import Names
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.readouts.question_first import QuestionFirst
 from scorer_service.judging.readouts.shortlist import Shortlist
+from scorer_service.judging.readouts.state_first import StateFirst
 from scorer_service.judging.readouts.template.readout import Template
 from scorer_service.judging.safe_tokenizer import far_past
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
@@ -51,14 +52,16 @@ class Readouts(dict[str, Readout]):
     def _add_ours(self, plain: Plain, traits: ModelTraits, encoder: Encoder | None) -> None:
         balanced, names = Balanced(plain), Names(plain.tokenizer)
         first = QuestionFirst(plain, names, traits.context_tokens)
-        shortlist = Shortlist(first, balanced, plain, encoder)
+        state_first = StateFirst(balanced)
+        shortlist = Shortlist(first, state_first, plain, encoder)
         self.update(
             plain=plain,
             balanced=balanced,
             names=frozen.blended(names, encoder),
             question_first=first,
+            state_first=state_first,
             shortlist=shortlist,
-            auto=balanced if traits.trained else auto.Auto(balanced, first, shortlist),
+            auto=balanced if traits.trained else auto.Auto(state_first, first, shortlist),
         )
         if not traits.trained:
             self._frozen["auto"] = frozen.Auto(

@@ -14,7 +14,9 @@ class Kind(enum.StrEnum):
 # How content was sent. Only a checkpoint's own prompt tells these apart.
 Form = Literal["text", "json", "absent"]
 # Those that a setting or a request can name.
-ReadoutName = Literal["auto", "question_first", "shortlist", "names", "balanced", "plain"]
+ReadoutName = Literal[
+    "auto", "question_first", "state_first", "shortlist", "names", "balanced", "plain"
+]
 
 
 class JsonText(str):

@@ -59,6 +59,7 @@ class Reading(NamedTuple):
     views: Sequence[View] = ()
     # More passes, which depend on the results of the first. It is called once, and tokenises.
     follow_up: Callable[[Results], Sequence[Pass]] | None = None
+    follow_up_tokens: int = 0  # About how many, for admission to the queue.
 
     @property
     def counted_prompts(self) -> list[Prompt]:

@@ -26,6 +26,7 @@ KEPT_KERNELS = 192
 GIB = 2**30
 # The least that a GPU needs beside the weights and the cache, for the requests that are running.
 WORKING_BYTES = GIB
+LOADING_FACTOR = 1.2  # On a CPU, some weights are held twice while they are repacked.
 CPU_CACHE_BYTES = CPU_CHUNK_BYTES = GIB
 # To suggest for a small machine: tested models, largest first, with their numbers of weights.
 SMALL_MODELS = {
@@ -81,12 +82,14 @@ def require_room(
     if device.type == "cpu":
         # A large model's weights are held in 16 bits even where it computes in 32.
         compact = parameters > LARGE_MODEL_WEIGHTS and not adapted
-        needed = _needed_bytes(parameters, torch.bfloat16 if compact else dtype)
+        needed = _needed_bytes(
+            int(parameters * LOADING_FACTOR), torch.bfloat16 if compact else dtype
+        )
         if needed > (memory := host_memory_bytes()):
             raise SetupError(
                 f"{model} needs {needed / GIB:.1f} GiB of memory, but this machine or container "
                 f"has {memory / GIB:.1f} GiB. Give it more, or choose a smaller --model"
-                f"{_model_that_fits(memory, torch.bfloat16)}"
+                f"{_model_that_fits(int(memory / LOADING_FACTOR), torch.bfloat16)}"
             )
         return
     free, needed = torch.cuda.mem_get_info(device)[0], _needed_bytes(parameters, dtype)

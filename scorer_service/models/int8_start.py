@@ -16,6 +16,7 @@ from scorer_service.engine.job import Job
 from scorer_service.engine.scheduler import run_alone
 from scorer_service.engine.tree.memory import Carry, Memory
 from scorer_service.engine.tree.runner import TreeRunner
+from scorer_service.errors import SetupError
 from scorer_service.judging.answers import softmax
 from scorer_service.models import check, int8
 from scorer_service.models.engines import why_failed
@@ -58,6 +59,8 @@ class Int8Start:
             found = self._quantised(model, digests, samples)
         except Exception as error:
             found = why_failed(error)
+            if drift is not None:  # A passing fault must not change a server's precision.
+                raise SetupError(f"could not quantise the model again, because {found}") from error
         if not isinstance(found, str):
             if drift is None:
                 self._store.write_drift(drift := found[1])
@@ -98,6 +101,7 @@ class Int8Start:
             groups.append(names)
         int8.leave_the_rest(model)
         if reason := baseline.why_different(runner, torch.int8):
+            self._store.write_drift(1)  # The most that there can be, so that auto tries only once.
             return reason
         pairs = zip(exact, _probabilities(runner, samples), strict=True)
         changes = [np.abs(np.subtract(*pair)).max() for pair in pairs]

@@ -64,7 +64,10 @@ def load_local(settings: Settings, fitted: Sequence[Basis]) -> LoadedModel:
         return model
 
     runner, sizes = None, (settings.batch_tokens, settings.cache_bytes)
-    if bound := most_drift(settings, device, None if quantised else parameters, fitted):
+    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
+    if bound := most_drift(
+        settings, device, None if quantised else parameters, fitted, layer_types
+    ):
         if settings.engine == "reference":
             raise SetupError("SCORER_DTYPE=int8 needs the tree engine; use SCORER_ENGINE=auto")
         hardware.tune_host_memory()

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -40,7 +40,11 @@ QUESTIONS = [
 
 
 def most_drift(
-    settings: Settings, device: torch.device, parameters: int | None, fitted: Sequence[Basis]
+    settings: Settings,
+    device: torch.device,
+    parameters: int | None,
+    fitted: Sequence[Basis],
+    layer_types: Collection[str] = (),
 ) -> float:
     """The drift up to which int8 is used: 0 for never. `parameters` is None if it is quantised."""
     if settings.dtype == "int8":
@@ -57,6 +61,8 @@ def most_drift(
         return math.inf
     elif not parameters or parameters <= LARGE_MODEL_WEIGHTS:
         reason = "it gains little on a model that is quantised, or has under a billion weights"
+    elif set(layer_types) - {"attention", "full_attention", "sliding_attention"}:
+        reason = "a recurrent model would have to compute the first token of a prompt in 8 bits"
     else:
         return MOST_DRIFT
     logger.info("not using int8, because %s", reason)

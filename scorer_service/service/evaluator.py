@@ -172,9 +172,7 @@ class Evaluator:
 
     def _plan_classifier(self, name: str, state: State, fits: Fits) -> QuestionPlan:
         if not (fit := fits.named(name)) or not fit.question:
-            served = (
-                ", ".join(str(fit) for fit in self.answerable_fits if fit.question)[:300] or "none"
-            )
+            served = ", ".join(map(str, fits.live.values()))[:300] or "none"
             problem = f"no classifier {name[:60]!r} is served here; the live ones are: {served}"
             raise ScorerError(Reason.UNKNOWN_CLASSIFIER, problem, "classifier")
         return self._plan_fitted(fit.question, state, fit)

@@ -47,6 +47,7 @@ def plan_of(questions: list[QuestionPlan], temperature: float) -> Plan:
         else:
             states[id(prompt.shared)] = len(prompt.shared) - prompt.public
     own = sum(len(one.prompt.own) + _label_tokens(one.prompt) for one in costly)
+    own += sum(reading.follow_up_tokens for reading in readings)
     return Plan(questions, passes, temperature, usage, own + sum(states.values()), asked)
 
 

@@ -18,6 +18,7 @@ class Readout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     READOUT_TEMPLATE: _ClassVar[Readout]
     READOUT_QUESTION_FIRST: _ClassVar[Readout]
     READOUT_SHORTLIST: _ClassVar[Readout]
+    READOUT_STATE_FIRST: _ClassVar[Readout]
 
 class FitMethod(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -37,6 +38,7 @@ READOUT_ENCODER: Readout
 READOUT_TEMPLATE: Readout
 READOUT_QUESTION_FIRST: Readout
 READOUT_SHORTLIST: Readout
+READOUT_STATE_FIRST: Readout
 FIT_METHOD_UNSPECIFIED: FitMethod
 FIT_METHOD_TEMPERATURE: FitMethod
 FIT_METHOD_TEMPERATURE_AND_BIAS: FitMethod

@@ -1,4 +1,4 @@
-"""The default readout, and the two that it adds to `balanced`."""
+"""The default readout, and those that it picks from."""
 
 import asyncio
 
@@ -27,10 +27,10 @@ def with_traits(model, encoder=True, **traits):
 @pytest.mark.parametrize(
     ("question", "short", "long"),
     [
-        (choice(*TOPICS[:5]), "balanced", "balanced"),
-        (choice(*MANY[:26]), "question_first", "balanced"),
-        (KIND, "question_first", "balanced"),
-        (HEAT, "question_first", "balanced"),
+        (choice(*TOPICS[:5]), "state_first", "state_first"),
+        (choice(*MANY[:26]), "question_first", "state_first"),
+        (KIND, "question_first", "state_first"),
+        (HEAT, "question_first", "state_first"),
         (choice(*MANY[:27]), "shortlist", "shortlist"),
     ],
 )
@@ -41,9 +41,9 @@ def test_what_auto_picks_on_any_size_of_model(blending, parameters, question, sh
         assert (found.name, found.uses_encoder) == (name, name == "shortlist")
 
 
-@pytest.mark.parametrize("traits", [{"trained": True}, {"context_tokens": 400}])
-def test_trained_weights_and_small_contexts_keep_the_lettered_prompt(blending, traits):
-    assert reading(with_traits(blending, **traits), KIND).name == "balanced"
+def test_trained_weights_and_small_contexts_keep_the_lettered_prompt(blending):
+    assert reading(with_traits(blending, trained=True), KIND).name == "balanced"
+    assert reading(with_traits(blending, context_tokens=400), KIND).name == "state_first"
 
 
 @pytest.mark.parametrize("names", [TOPICS, MANY])

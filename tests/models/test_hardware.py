@@ -136,10 +136,10 @@ def test_a_missing_compiler_is_named_and_turns_off_the_kernels_that_need_it(monk
 
 
 def test_a_container_without_the_memory_is_told_before_the_download(monkeypatch, tmp_path):
-    (limit := tmp_path / "memory.max").write_text(f"{5 * 2**30}\n")
+    (limit := tmp_path / "memory.max").write_text(f"{7 * 2**30}\n")
     (unlimited := tmp_path / "other").write_text("max\n")
     monkeypatch.setattr("scorer_service.models.host_limits.MEMORY_LIMITS", (limit, unlimited))
     monkeypatch.setattr(checkpoint, "count_parameters", lambda config: 3_075_098_624)
     monkeypatch.delattr(checkpoint, "load_weights")
-    with pytest.raises(SetupError, match=r"needs 6.7 GiB .* has 5.0 GiB.* such as .*SmolLM2-1.7B"):
+    with pytest.raises(SetupError, match=r"needs 7.9 GiB .* has 7.0 GiB.* such as .*SmolLM2-1.7B"):
         load_model(Settings(model=MODEL, device="cpu"))

@@ -129,6 +129,12 @@ def test_when_auto_means_int8(monkeypatch, vnni, parameters, made_in, expected):
     assert precision.most_drift(Settings(), torch.device("cpu"), parameters, fitted) == expected
 
 
+def test_a_recurrent_model_keeps_its_bits(monkeypatch):
+    monkeypatch.setattr(precision, "has_int8_hardware", lambda: True)
+    layers = ["linear_attention", "full_attention"]
+    assert not precision.most_drift(Settings(), torch.device("cpu"), 3e9, [], layers)
+
+
 def test_a_real_model_gives_the_same_answers_under_another_fingerprint(model, real):
     served = load_model(Settings(model=MODEL, device="cpu", dtype="int8", readout="plain"))
     with running(served, owned=True) as service:

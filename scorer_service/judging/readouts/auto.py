@@ -6,9 +6,7 @@ from scorer_service.judging.ordering import as_people_sort
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.reading import Reading, Readout, State
 from scorer_service.judging.readouts.question_first import (
-    CHOICE_TEMPERATURE,
     QuestionFirst,
-    one_peak,
 )
 
 # So few options are cheap to list after the state, where a model reads them best.
@@ -20,7 +18,7 @@ VERSION = 2
 
 
 class Auto(NamedTuple):
-    balanced: Readout
+    state_first: Readout
     question_first: QuestionFirst
     shortlist: Readout
 
@@ -31,11 +29,5 @@ class Auto(NamedTuple):
         if len(question.options) > MANY_OPTIONS:
             return self.shortlist.read(question, state)
         has_few = question.kind is Kind.CHOICE and len(question.options) <= FEW_OPTIONS
-        if not has_few and (first := self.question_first.read_if_short(question, state)):
-            return first
-        reading = self.balanced.read(question, state)
-        if question.kind is Kind.SCORE:
-            return reading._replace(values=lambda results: one_peak(reading.values(results)))
-        if question.kind is Kind.CHOICE:
-            return reading._replace(values=lambda r: reading.values(r) / CHOICE_TEMPERATURE)
-        return reading
+        first = None if has_few else self.question_first.read_if_short(question, state)
+        return first or self.state_first.read(question, state)

@@ -27,7 +27,7 @@ MOST_LEFT_OUT = 0.08
 
 class Shortlist(NamedTuple):
     question_first: QuestionFirst
-    balanced: Readout
+    state_first: Readout
     plain: Plain
     encoder: Encoder | None
 
@@ -36,7 +36,7 @@ class Shortlist(NamedTuple):
 
     def read(self, question: Question, state: State) -> Reading:
         first = self.question_first.read_if_short(question, state)
-        first = first or self.balanced.read(question, state)
+        first = first or self.state_first.read(question, state)
         if len(question.options) <= LENGTH:
             return first
         texts = []  # The state, then each option.
@@ -62,7 +62,11 @@ class Shortlist(NamedTuple):
             return _merged(log_softmax(first.values(results)), listed, second.values(results))
 
         passes = [*first.passes, *passes_of(itertools.chain(*texts))]
-        return Reading("shortlist", passes, scores, first.views, ask_again)
+        some = self.plain.prompt(replace(question, options=question.options[:LENGTH]), state)
+        later_tokens = (
+            some.length - some.public if first.passes[0].question_first else len(some.own)
+        )
+        return Reading("shortlist", passes, scores, first.views, ask_again, later_tokens)
 
 
 def _merged(first: Floats, listed: list[int], second: Floats) -> Floats:
