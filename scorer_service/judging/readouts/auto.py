@@ -5,9 +5,7 @@ from typing import NamedTuple
 from scorer_service.judging.ordering import as_people_sort
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.reading import Reading, Readout, State
-from scorer_service.judging.readouts.question_first import (
-    QuestionFirst,
-)
+from scorer_service.judging.readouts.question_first import QuestionFirst
 
 # So few options are cheap to list after the state, where a model reads them best.
 FEW_OPTIONS = 5
