@@ -98,7 +98,7 @@ def test_from_no_labels_to_a_second_version_and_back(tmp_path, run):
         assert "10 doubtful" in run("sample", inbox, *QUESTIONS, "--rows", 10, "--out", second)
         assert not {row["text"] for row in read(first)} & {row["text"] for row in read(second)}
         assert "team@2 is live" in run("fit", first, corrected(second), *fitting, "--corrected")
-        assert run.prompts == 10 * 3  # The readout, and two prompts for heads.
+        assert run.prompts == 10 * 4  # Two prompts for the readout, and two for heads.
         eventually(lambda: classify()["version"] == 2)
 
         remote = {"target": server.target, "api_key": KEY}

@@ -215,7 +215,7 @@ def test_eval_compares_two_wordings_and_lists_options_and_wrong_rows(tmp_path, s
 
 
 def test_a_rival_model_gets_none_of_the_first_ones_settings(tmp_path, scripted, monkeypatch):
-    def connected(settings):
+    def connected(settings, questions):
         adapters.append(settings.adapter)
         return contextlib.closing(
             Session(load_settings(target=scripted.target, SCORER_API_KEY=KEY))

@@ -114,8 +114,8 @@ def test_255_options_are_joint_probabilities_with_bounded_concurrency(upstream):
     assert upstream.most_running == 4
 
 
-def test_auto_reads_names_through_vllm_too(upstream):
-    with serving_from(upstream.settings | {"readout": "auto", "encoder": "none"}) as service:
+def test_names_are_read_through_vllm_too(upstream):
+    with serving_from(upstream.settings | {"readout": "names", "encoder": "none"}) as service:
         [answer] = service.evaluate(rpc(rpc_choice("red car", "red bus", "van"))).answers
     assert answer.readout == pb.READOUT_NAMES
     assert [len(body["logprob_token_ids"]) for body in upstream.bodies[-2:]] == [2, 2]
