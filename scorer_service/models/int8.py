@@ -15,25 +15,20 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from scorer_service.engine.hooks.dense import replace_modules
-from scorer_service.engine.projection import PACKING_ROWS, Projection
-from scorer_service.errors import SetupError
+from scorer_service.engine.projection import Projection
+from scorer_service.models import int8_kernel as kernel
 
 ROTATED_CHANNELS = 64
 PAIR = torch.tensor([[1.0, 1.0], [1.0, -1.0]])  # Its Kronecker powers are Hadamard matrices.
 FEWEST_SAMPLE_TOKENS = 3  # The first is left out, and a spread needs two.
 BITS = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
-ZERO = 128  # The kernel takes unsigned inputs.
-
-
-def has_int8_hardware() -> bool:
-    capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
 
 
 class Quantised(NamedTuple):
     """The weights of all the layers that read one tensor, one below the other."""
 
-    weight: Tensor  # [outputs, inputs], in int8
+    packed: Tensor  # The bytes of [outputs, inputs] in int8, as the kernel reads them.
+    layout: Tensor
     scales: Tensor  # [outputs]
     bias: Tensor  # [outputs]
     gain: Tensor  # [inputs]
@@ -71,9 +66,10 @@ class _SharedProduct:
     """One product for all the layers that read the same tensor."""
 
     def __init__(self, quantised: Quantised, readers: int) -> None:
-        self._packed = _pack(quantised.weight)
+        shape = len(quantised.scales), len(quantised.gain)
+        self._packed = kernel.from_bytes(quantised.packed, quantised.layout, *shape)
         # Copies, so that no file stays mapped.
-        self._scales, self._bias, self._gain, self._shift = (x.clone() for x in quantised[1:])
+        self._scales, self._bias, self._gain, self._shift = (x.clone() for x in quantised[2:])
         self._dtype = self._gain.dtype
         self._rotate = Projection(_hadamard(len(self._gain)).to(self._dtype), None)
         self._zeros = torch.zeros_like(self._scales, dtype=torch.long)
@@ -94,10 +90,13 @@ class _SharedProduct:
         blocks = balanced.reshape(-1, self._rotate.in_features)
         rotated = self._rotate.forward(blocks).view(-1, x.shape[-1])
         # Without their signs, floats sort as their bits do, and integers compare much faster.
-        bits = rotated.view(BITS[self._dtype]) & torch.iinfo(BITS[self._dtype]).max
+        integer = BITS[self._dtype]
+        bits = blocks.view(integer).view_as(rotated)
+        torch.bitwise_and(rotated.view(integer), torch.iinfo(integer).max, out=bits)
         scale = bits.amax(1, keepdim=True).view(self._dtype).div_(126).add_(1e-20)
-        whole = rotated.div_(scale).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(ZERO)
-        return _product(whole, self._packed, self._scales, self._zeros, self._dtype), scale
+        whole = rotated.div_(scale).round_().to(torch.int8).view(torch.uint8)
+        whole ^= kernel.ZERO
+        return kernel.product(whole, self._packed, self._scales, self._zeros, self._dtype), scale
 
 
 @contextlib.contextmanager
@@ -112,7 +111,7 @@ def watching(model: Any) -> Iterator[None]:
 
 def quantised_groups(model: Any, tokens: int) -> Iterator[tuple[list[str], Quantised]]:
     """With the layers' names. One that saw fewer tokens than the pass had is left out."""
-    levels, layers, readers = exact_levels(), _layers(model), dict[int, list[str]]()
+    levels, layers, readers = kernel.exact_levels(), _layers(model), dict[int, list[str]]()
     for name, layer in layers.items():
         if layer.seen is not None and layer.seen[..., 0].numel() >= tokens:
             readers.setdefault(id(layer.seen), []).append(name)
@@ -136,6 +135,7 @@ def leave_the_rest(model: Any) -> None:
         return Projection(layer.weight.to(layer.dtype), layer.bias, True) if is_left else None
 
     replace_modules(model, plain)
+    kernel.release_blanks()
 
 
 def _layers(model: Any) -> dict[str, Int8Projection]:
@@ -169,33 +169,5 @@ def _quantise(layers: list[Int8Projection], levels: int) -> Quantised:
         Projection(signs / len(signs), None).forward(weight.view(-1, len(signs))).view_as(weight)
     )
     scales = weight.abs().amax(1).div_(levels).add_(1e-20)
-    return Quantised(
-        weight.div_(scales[:, None]).round_().to(torch.int8), scales, bias, gain, shift
-    )
-
-
-def exact_levels() -> int:
-    """Without VNNI, sums of two products can overflow 16 bits unless the weights take only 7."""
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randint(200, 256, (37, 256), generator=generator, dtype=torch.uint8)
-    signs = torch.randint(2, (64, 256), generator=generator) * 2 - 1
-    for levels in (127, 63):
-        weight = (signs * levels).to(torch.int8)
-        found = _product(x, _pack(weight), torch.ones(64), torch.zeros(64).long(), torch.float32)
-        if torch.equal(found.long(), (x.long() - ZERO) @ weight.long().T):
-            return levels
-    raise SetupError("this CPU's 8-bit products are not exact; use SCORER_DTYPE=auto")
-
-
-def _pack(weight: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.onednn.qlinear_prepack(weight, [PACKING_ROWS, weight.shape[1]])
-    return packed
-
-
-def _product(
-    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, dtype: torch.dtype
-) -> Tensor:
-    y: Tensor = torch.ops.onednn.qlinear_pointwise(
-        x, 1.0, ZERO, packed, scales, zeros, None, 1.0, 0, dtype, "none", [], ""
-    )
-    return y
+    whole = weight.div_(scales[:, None]).round_().to(torch.int8)
+    return Quantised(*kernel.to_bytes(whole), scales, bias, gain, shift)

@@ -21,6 +21,7 @@ from scorer_service.judging.answers import softmax
 from scorer_service.models import check, int8
 from scorer_service.models.engines import why_failed
 from scorer_service.models.hardware import CPU_CACHE_BYTES
+from scorer_service.models.int8_kernel import OtherLayout
 from scorer_service.models.int8_store import Damaged, Int8Store, Manifest
 from scorer_service.models.speed_up import speed_up
 
@@ -52,6 +53,8 @@ class Int8Start:
                 return runner
             except Damaged as name:
                 logger.warning("%s in %s is damaged, and is made anew", name, self._store.folder)
+            except OtherLayout:
+                logger.info("the int8 weights that were kept are for another kind of CPU")
             gc.collect()
         logger.info("quantising to int8, once; the result is kept in %s", self._store.folder)
         model = load(True)

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from scorer_service.atomic_file import replacing
 from scorer_service.engine.contract import TokenIds
-from scorer_service.models import checkpoint, int8
+from scorer_service.models import checkpoint, int8_kernel
 from scorer_service.models.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1  # Raise it when the same weights would be quantised differently.
+FORMAT = 2  # Raise it when the same weights would be quantised differently.
 PACKAGES = "scorer-service", "torch", "transformers"
 
 
@@ -54,7 +54,7 @@ class Int8Store:
         config |= {"transformers_version": ""}
         self._model = _digest(stamps, config, source.adapter_digest(), opening)
         versions = list(map(importlib.metadata.version, PACKAGES))
-        self._made_with = _digest(self._model, FORMAT, versions, int8.exact_levels())
+        self._made_with = _digest(self._model, FORMAT, versions, int8_kernel.exact_levels())
         self._checksums: dict[str, str] = {}
         self._writable = True
 

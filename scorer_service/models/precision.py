@@ -12,7 +12,7 @@ from scorer_service.fits.fit import Basis
 from scorer_service.judging.questions import Kind, Option, Question
 from scorer_service.judging.reading import Readout, State
 from scorer_service.judging.wording import NO, YES
-from scorer_service.models.int8 import has_int8_hardware
+from scorer_service.models.int8_kernel import has_int8_hardware
 from scorer_service.models.speed_up import LARGE_MODEL_WEIGHTS
 from scorer_service.settings import Settings
 

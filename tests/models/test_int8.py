@@ -7,7 +7,7 @@ import torch
 
 from scorer_service.engine.contract import Prompt
 from scorer_service.errors import SetupError
-from scorer_service.models import checkpoint, hardware, int8, precision
+from scorer_service.models import checkpoint, hardware, int8, int8_kernel, precision
 from scorer_service.models.int8_start import Int8Start
 from scorer_service.models.int8_store import Int8Store
 from scorer_service.models.source import ModelSource
@@ -72,6 +72,19 @@ def test_int8_stays_near_float32_and_a_second_start_gives_the_same(start_in_int8
     assert 0 < (found - expected).abs().max() < 0.06
     assert first == second
     assert start_in_int8.read == [True, family == "granite-hybrid"]  # Its carries are no tensors.
+
+
+def test_weights_packed_for_another_cpu_are_made_anew(start_in_int8, monkeypatch):
+    write = Int8Store.write
+
+    def write_other_layout(store, name, tensors):
+        write(store, name, {k: v + 1 if k == "layout" else v for k, v in tensors.items()})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Int8Store, "write", write_other_layout)
+        expected = scores(start_in_int8())
+    assert scores(start_in_int8()) == expected
+    assert start_in_int8.read == [True, False, True]
 
 
 @pytest.mark.parametrize("file", ["*q_proj*", "opening*", "manifest", "verdict*"])
@@ -146,10 +159,10 @@ def test_a_real_model_gives_the_same_answers_under_another_fingerprint(model, re
 
 
 def test_a_kernel_that_is_not_exact_is_refused(monkeypatch):
-    product = int8._product
-    monkeypatch.setattr(int8, "_product", lambda *inputs: product(*inputs).clamp(max=1000))
+    product = int8_kernel.product
+    monkeypatch.setattr(int8_kernel, "product", lambda *inputs: product(*inputs).clamp(max=1000))
     with pytest.raises(SetupError, match="not exact"):
-        int8.exact_levels()
+        int8_kernel.exact_levels()
 
 
 def test_int8_is_for_a_cpu_and_for_fits_that_were_made_in_it():

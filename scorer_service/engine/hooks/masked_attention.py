@@ -21,7 +21,7 @@ class BlockCosts(NamedTuple):
     call_pairs: int  # One more block costs about as much as this many (row, key) pairs.
 
 
-CPU_COSTS = BlockCosts(most_rows=80, gather_rows=16, call_pairs=2048)
+CPU_COSTS = BlockCosts(most_rows=128, gather_rows=32, call_pairs=2048)
 GPU_COSTS = BlockCosts(most_rows=1024, gather_rows=64, call_pairs=2**22)
 # Whole vectors make a softmax quicker, and fewer shapes make fewer kernels to generate.
 KEY_MULTIPLE, MASK_MULTIPLE = 32, 64
@@ -97,10 +97,11 @@ class MaskedAttention:
             if cap:
                 scores.tanh_().mul_(cap)
             by_head[:, :, block.unmasked :].add_(block.mask)
-            output = torch.bmm(scores.softmax(-1), block.gather(values))
-            output = output.view(heads, -1, output.shape[2])
             if sinks is not None:  # A sink is one more key, whose value is zero.
                 totals = by_head.float().logsumexp(-1, keepdim=True)
+            output = torch.bmm(torch.softmax(scores, -1, out=scores), block.gather(values))
+            output = output.view(heads, -1, output.shape[2])
+            if sinks is not None:
                 output = output * (totals - sinks[:, None, None]).sigmoid()
             mixed[block.rows] = output.transpose(0, 1)
         return mixed
