@@ -28,6 +28,7 @@ from scorer_service.cli.common import (
 )
 from scorer_service.client.channel import Channel
 from scorer_service.errors import SetupError
+from scorer_service.intake.collector import without_collecting
 from scorer_service.rpc.server import serving
 from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import Settings, load_settings
@@ -53,7 +54,9 @@ def serve(
             store.migrate()
         key = configured or first_start_key(store, settings.data_dir)
         gate = Gate(configured, store, settings.lease_s)
-        asyncio.run(_serve(settings, load_model(settings), gate, key, with_rest=not no_rest))
+        # Importing makes millions of objects, and searching them for garbage takes seconds.
+        model = without_collecting(lambda: load_model(settings))
+        asyncio.run(_serve(settings, model, gate, key, with_rest=not no_rest))
 
 
 async def _serve(

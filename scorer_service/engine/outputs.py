@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,8 @@ class OutputLayer(nn.Module):
         super().__init__()
         self.weight, self.bias = source.weight, source.bias
         blocks = self.weight.split(BLOCK_ROWS) if self.weight.is_cpu else ()
-        self._blocks = [Projection(block.float(), None, compact=True) for block in blocks]
+        with ThreadPoolExecutor(2) as threads:  # Packing uses one core. More would take memory.
+            self._blocks = list(threads.map(lambda w: Projection(w.float(), None, True), blocks))
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows, weight = hidden.flatten(0, -2), self.weight

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from scorer_service.engine.contract import TokenIds
 from scorer_service.errors import SetupError
+from scorer_service.intake.collector import without_collecting
 
 # Stands for the letter before a seam, so that a part is not taken for the start of a text.
 ANCHOR = "a"
@@ -27,7 +28,10 @@ class SafeTokenizer:
         """`source` is a transformers tokenizer."""
         if not hasattr(source, "backend_tokenizer"):
             raise SetupError("the model needs a tokenizer.json")
-        spec = json.loads(source.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        without_collecting(lambda: self._build(source.backend_tokenizer.to_str()))
+
+    def _build(self, described: str) -> None:
+        spec = json.loads(described) | {"truncation": None, "padding": None}
         self.vocabulary_digest = digest_of(written := json.dumps(spec, sort_keys=True))
         self._whole = Tokenizer.from_str(written)
         # Some tokenizers list runs of whitespace as added tokens. Those are text.

@@ -152,8 +152,7 @@ def tune_host_memory() -> None:
         os.environ.setdefault(name, str(KEPT_KERNELS))
     # By default glibc returns each layer's temporaries to the kernel, and faults them in again.
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold, most_arenas = -1, -2, -3, -8
-        ctypes.CDLL(None).mallopt(most_arenas, 1)  # A thread's own arena ignores the threshold.
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for option, mebibytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
             ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)
 

@@ -35,8 +35,11 @@ def exact_levels() -> int:
     signs = torch.randint(2, (64, 256), generator=generator) * 2 - 1
     for levels in (127, 63):
         weight = (signs * levels).to(torch.int8)
-        packed = from_bytes(*to_bytes(weight), *weight.shape)
-        found = product(x, packed, torch.ones(64), torch.zeros(64).long(), torch.float32)
+        try:
+            packed = from_bytes(*to_bytes(weight), *weight.shape)
+            found = product(x, packed, torch.ones(64), torch.zeros(64).long(), torch.float32)
+        except Exception as error:  # These operations are private to torch.
+            raise SetupError(f"torch's 8-bit product failed its check: {error!r:.200}") from error
         if torch.equal(found.long(), (x.long() - ZERO) @ weight.long().T):
             return levels
     raise SetupError("this CPU's 8-bit products are not exact; use SCORER_DTYPE=auto")

@@ -21,7 +21,7 @@ from scorer_service.judging.answers import softmax
 from scorer_service.models import check, int8
 from scorer_service.models.engines import why_failed
 from scorer_service.models.hardware import CPU_CACHE_BYTES
-from scorer_service.models.int8_kernel import OtherLayout
+from scorer_service.models.int8_kernel import OtherLayout, release_blanks
 from scorer_service.models.int8_store import Damaged, Int8Store, Manifest
 from scorer_service.models.speed_up import speed_up
 
@@ -62,6 +62,7 @@ class Int8Start:
             found = self._quantised(model, digests, samples)
         except Exception as error:
             found = why_failed(error)
+            release_blanks()
             if drift is not None:  # A passing fault must not change a server's precision.
                 raise SetupError(f"could not quantise the model again, because {found}") from error
         if not isinstance(found, str):

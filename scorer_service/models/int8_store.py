@@ -1,6 +1,7 @@
 """What a first start in int8 keeps on disk: its verdict, and all that makes the next one quick."""
 
 import contextlib
+import functools
 import importlib.metadata
 import json
 import logging
@@ -53,10 +54,13 @@ class Int8Store:
         config = checkpoint.load_config(source.checkpoint, source.revision).to_dict()
         config |= {"transformers_version": ""}
         self._model = _digest(stamps, config, source.adapter_digest(), opening)
-        versions = list(map(importlib.metadata.version, PACKAGES))
-        self._made_with = _digest(self._model, FORMAT, versions, int8_kernel.exact_levels())
         self._checksums: dict[str, str] = {}
         self._writable = True
+
+    @functools.cached_property
+    def _made_with(self) -> str:
+        versions = list(map(importlib.metadata.version, PACKAGES))
+        return _digest(self._model, FORMAT, versions, int8_kernel.exact_levels())
 
     def drift(self) -> float | None:
         """It outlasts an upgrade, so that none changes a server's precision."""

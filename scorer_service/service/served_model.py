@@ -16,7 +16,6 @@ from scorer_service.fits.fit import Basis, Fit
 from scorer_service.fits.folder import Folder
 from scorer_service.fits.lookup import Fits
 from scorer_service.fits.registry import Registry
-from scorer_service.intake.collector import without_collecting
 from scorer_service.judging.budget import TokenLimits
 from scorer_service.judging.questions import Kind
 from scorer_service.service.evaluator import Evaluator, Temperatures
@@ -80,11 +79,6 @@ class ServedModel:
 
 def load_model(settings: Settings, language_model: bool = True) -> ServedModel:
     """Without the `language_model`, it answers only classifiers that read the encoder alone."""
-    # Imports and tokenizers make millions of objects, and searching them takes seconds.
-    return without_collecting(partial(_load_model, settings, language_model))
-
-
-def _load_model(settings: Settings, language_model: bool) -> ServedModel:
     from scorer_service.models import loading  # It imports torch, which takes seconds.
 
     stored = Folder(settings.fits).live_fits() if settings.fits else []
