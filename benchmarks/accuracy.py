@@ -9,7 +9,8 @@ from statistics import fmean
 
 from scorer_service.cli.labelled import read_labelled
 from scorer_service.judging.questions import Kind, Request
-from scorer_service.quality.metrics import Outcome, measure
+from scorer_service.quality.metrics import measure
+from scorer_service.quality.thresholds import Aim, Outcome
 from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import load_settings
 from scorer_service.tables.table import ReadOptions
@@ -33,7 +34,7 @@ async def main(model: ServedModel, arguments: argparse.Namespace) -> None:
             answers = await asyncio.gather(*(evaluator.score(plan, "") for plan in plans))
             rate = len(examples) / (time.perf_counter() - start)
             outcomes = [Outcome(e, a) for e, [a] in zip(examples, answers, strict=True)]
-            metrics = measure(outcomes, 0.9)
+            metrics = measure(outcomes, Aim())
             readings = [plan.questions[0].reading for plan in plans]
             accuracies.append(metrics.accuracy)
             print(

@@ -19,9 +19,9 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.processes import free_port, scorer_server
-from rest_bridge import system_one
 from scorer_service import Scorer
 from scorer_service.fits.folder import Folder
+from scorer_service.formats import system_one
 from scorer_service.settings import Settings
 
 COMMAND = [sys.executable, "-m", "scorer_service"]

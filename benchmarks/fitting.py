@@ -21,8 +21,9 @@ from scorer_service.models.encoder import load_encoder
 from scorer_service.quality import observing
 from scorer_service.quality.examples import Example
 from scorer_service.quality.fitting import Fitter
-from scorer_service.quality.metrics import Outcome, measure
+from scorer_service.quality.metrics import measure
 from scorer_service.quality.result_cache import CachedEngine
+from scorer_service.quality.thresholds import Aim, Outcome
 from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import load_settings
 from scorer_service.tables.table import ReadOptions
@@ -47,10 +48,10 @@ async def main(model: ServedModel, peer: Encoder, arguments: argparse.Namespace)
         for path in arguments.files:
             examples = examples_in(path)
             test, train = examples[: -arguments.labels], examples[-arguments.labels :]
-            [fitted] = await Fitter(model.evaluator, model.basis, train, 0.9).fit(lambda _: None)
+            [fitted] = await Fitter(model.evaluator, model.basis, train, Aim()).fit(lambda _: None)
             evaluator = replace(model.evaluator, fits=Fits([fitted.fit]))
             answers = await observing.answer(evaluator, test)
-            new = measure(list(map(Outcome, test, answers)), 0.9)
+            new = measure(list(map(Outcome, test, answers)), Aim())
             plain = LogisticRegression(C=10).fit(
                 await vectors(peer, train), [e.label for e in train]
             )

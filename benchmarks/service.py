@@ -23,9 +23,9 @@ from benchmarks.padded import score_padded
 from benchmarks.processes import free_port, scorer_server, vllm_server
 from benchmarks.timing import Ceiling, median_seconds, needed_flops, report
 from benchmarks.workloads import WORKLOADS, Workload, request_body, words
-from rest_bridge import system_one
 from scorer_service.access.key_file import new_key
 from scorer_service.engine.contract import Prompt, label_branches
+from scorer_service.formats import system_one
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.reading import State
 from scorer_service.judging.readouts.plain import Plain

@@ -17,13 +17,13 @@ import psutil
 
 from benchmarks.processes import free_port, scorer_server
 from benchmarks.workloads import Workload, request_body
-from rest_bridge import system_one
 from scorer_service.access.key_file import new_key
 from scorer_service.access.keys import add_key, find_key
 from scorer_service.access.schema import charges
 from scorer_service.access.store import Store
 from scorer_service.client.channel import Channel
 from scorer_service.errors import ScorerError
+from scorer_service.formats import system_one
 from scorer_service.settings import Settings
 
 KEY, CREDIT = new_key(), 10**9

@@ -11,16 +11,17 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from rest_bridge import classify, decisions, openai_decisions, pages, system_one
+from rest_bridge import pages
 from rest_bridge.body import read_body
 from rest_bridge.compression import decompress
 from rest_bridge.fit_headers import fit_headers
 from rest_bridge.listener import logger
-from rest_bridge.shapes import Format, located, parse_json
 from rest_bridge.telemetry import Reporter
 from scorer_service import tracing
 from scorer_service.client.channel import Channel, Metadata
 from scorer_service.errors import Reason, ScorerError
+from scorer_service.formats import classify, decisions, openai_decisions, system_one
+from scorer_service.formats.json_bodies import Format, located, parse_json
 from scorer_service.intake.allowance import Allowance
 from scorer_service.intake.collector import without_collecting
 from scorer_service.intake.limits import MAX_REQUEST_BYTES, SMALL_REQUEST_BYTES

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from rest_bridge.compression import ENCODINGS, incomplete
-from rest_bridge.shapes import too_large
 from scorer_service.errors import Reason, ScorerError
+from scorer_service.formats.json_bodies import too_large
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 
 

@@ -1,6 +1,6 @@
 """What the OpenAPI document says about each field. The formats share most of their names."""
 
-from rest_bridge.shapes import Json
+from scorer_service.formats.json_bodies import Json
 
 CONTENT = "A string, or a JSON object or array."
 FIELDS = {

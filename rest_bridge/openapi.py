@@ -8,8 +8,8 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from rest_bridge.descriptions import describe
-from rest_bridge.shapes import Format, Json
 from scorer_service.errors import ScorerError
+from scorer_service.formats.json_bodies import Format, Json
 
 
 def document(formats: Mapping[str, Format]) -> Json:

@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rest_bridge import openapi
-from rest_bridge.shapes import Format
+from scorer_service.formats.json_bodies import Format
 from scorer_service.intake.limits import MAX_LEVELS, MAX_OPTIONS
 
 HEADERS = {

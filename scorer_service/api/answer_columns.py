@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from rest_bridge.shapes import by_level, by_name, from_content
+from scorer_service.formats.json_bodies import by_level, by_name, from_content
 from scorer_service.v1 import scorer_pb2 as pb
 
 REVIEW, ERROR = "needs_review", "scorer_error"

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rest_bridge import classify, system_one
-from rest_bridge.shapes import Format, located, to_content
 from scorer_service.api.answer_columns import near_misses
 from scorer_service.errors import Reason, ScorerError
+from scorer_service.formats import classify, system_one
+from scorer_service.formats.json_bodies import Format, located, to_content
 from scorer_service.v1 import scorer_pb2 as pb
 
 State = str | dict[str, Any] | list[Any]

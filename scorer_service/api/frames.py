@@ -11,7 +11,7 @@ from tqdm import tqdm
 from scorer_service.api.answer_columns import ERROR, ROW_FAULTS, cells_for, columns_for, near_misses
 from scorer_service.api.asking import Asking, warn
 from scorer_service.api.session import Session
-from scorer_service.client.patience import Outcome
+from scorer_service.client.retries import Outcome
 from scorer_service.errors import Reason, ScorerError, SetupError
 from scorer_service.tables.table import Unreadable, plain_cell, problem_of, state_of
 from scorer_service.v1 import scorer_pb2 as pb

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, cast
 from scorer_service.api.asking import Answers, Asking, Questions, State
 from scorer_service.api.session import Session
 from scorer_service.api.sessions import Sessions
-from scorer_service.client.patience import Outcome
+from scorer_service.client.retries import Outcome
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.settings import Settings, load_settings
 from scorer_service.v1 import scorer_pb2 as pb

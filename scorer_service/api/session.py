@@ -21,9 +21,9 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from scorer_service.access.key_file import new_key, read_key
-from scorer_service.client import patience
+from scorer_service.client import retries
 from scorer_service.client.channel import Channel, Metadata, trusted_certificates
-from scorer_service.client.patience import Outcome
+from scorer_service.client.retries import Outcome
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.intake.limits import STREAM_WINDOW
 from scorer_service.settings import Settings
@@ -76,7 +76,7 @@ class Session:
             await asyncio.gather(*others, return_exceptions=True)
 
         if self._thread.is_alive():
-            futures.wait(self._streams.copy(), patience.GOODBYE_S)
+            futures.wait(self._streams.copy(), retries.GOODBYE_S)
             self._start(finish()).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
@@ -101,7 +101,7 @@ class Session:
     ) -> Future[pb.EvaluateResponse]:
         """Cancelling the future cancels the call."""
         timeout_s = self.timeout_s if timeout_s is None else timeout_s
-        return self._start(patience.evaluate(self._channel, request, self._metadata, timeout_s))
+        return self._start(retries.evaluate(self._channel, request, self._metadata, timeout_s))
 
     @contextlib.contextmanager
     def stream(self, stop: Future[None] | None = None) -> Iterator[Send]:
@@ -109,7 +109,7 @@ class Session:
 
         Once `stop` is done, the stream fails what is unanswered as soon as answers stop coming.
         """
-        stream = patience.Stream(self._channel, self._metadata, self.timeout_s)
+        stream = retries.Stream(self._channel, self._metadata, self.timeout_s)
 
         def send(request: Sendable) -> Future[Outcome]:
             self._require_open()

@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from rest_bridge.shapes import to_content
 from scorer_service.api.answer_columns import (
     ERROR,
     REVIEW,
@@ -29,6 +28,7 @@ from scorer_service.cli.batch_progress import SavedProgress
 from scorer_service.cli.common import ModelOption, connected
 from scorer_service.cli.terminal import print_lines, progress
 from scorer_service.errors import ScorerError, SetupError
+from scorer_service.formats.json_bodies import to_content
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.settings import load_settings
 from scorer_service.tables import writer

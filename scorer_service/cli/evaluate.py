@@ -20,8 +20,9 @@ from scorer_service.judging.questions import Kind, Option, Question
 from scorer_service.quality import report as reports
 from scorer_service.quality.comparison import compare
 from scorer_service.quality.examples import Example, report_groups
-from scorer_service.quality.metrics import Outcome, measure
+from scorer_service.quality.metrics import measure
 from scorer_service.quality.report import Report, Rival
+from scorer_service.quality.thresholds import Aim, Outcome
 from scorer_service.rpc.responses import read_answer
 from scorer_service.settings import Settings, load_settings
 from scorer_service.v1 import scorer_pb2 as pb
@@ -122,7 +123,7 @@ def evaluate(
         model=runs[0].model_id,
         data=data.name,
         classifiers=runs[0].classifiers,
-        questions={title: measure(outcomes, precision) for title, outcomes in ours.items()},
+        questions={title: measure(outcomes, Aim(precision)) for title, outcomes in ours.items()},
         against=_rival(rival, ours, theirs[0], precision) if theirs else None,
         left_out_as_training_rows=left_out,
         notes=notes,
@@ -141,7 +142,7 @@ def _rival(
 ) -> Rival:
     return Rival(
         name=name,
-        questions={title: measure(outcomes, precision) for title, outcomes in theirs.items()},
+        questions={title: measure(outcomes, Aim(precision)) for title, outcomes in theirs.items()},
         comparisons={
             title: compare([o.correct for o in ours[title]], [o.correct for o in theirs[title]])
             for title in ours

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from rest_bridge import system_one
-from rest_bridge.shapes import Json, parse_json
 from scorer_service.errors import ScorerError, SetupError
+from scorer_service.formats import system_one
+from scorer_service.formats.json_bodies import Json, parse_json
 from scorer_service.judging.questions import Request
 from scorer_service.rpc.requests import read_request
 from scorer_service.spelling import folded

@@ -19,6 +19,7 @@ from scorer_service.quality.examples import Example
 from scorer_service.quality.fitting import MIN_ROWS, Fitted, Fitter
 from scorer_service.quality.report import figures, findings
 from scorer_service.quality.result_cache import CachedEngine
+from scorer_service.quality.thresholds import Aim
 from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import load_settings
 
@@ -90,7 +91,7 @@ def fit(
 
     served = _with_cache(load_model(settings), out)  # It refuses a folder of another model's fits.
     stored = served.evaluator.fits
-    fitter = Fitter(served.evaluator, served.basis, examples, precision, type_temperature)
+    fitter = Fitter(served.evaluator, served.basis, examples, Aim(precision), type_temperature)
     firsts = [group[0] for group in fitter.groups if len(group) >= MIN_ROWS]
     names = promotion.names_for(firsts, stored, name)
 

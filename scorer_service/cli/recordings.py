@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from rest_bridge import system_one
-from rest_bridge.shapes import Json, from_content
 from scorer_service.access.keys import all_keys
 from scorer_service.access.recordings import Recording, find
 from scorer_service.cli.common import command
 from scorer_service.cli.keys import opened_store
 from scorer_service.cli.terminal import utc_time
 from scorer_service.errors import SetupError
+from scorer_service.formats import system_one
+from scorer_service.formats.json_bodies import Json, from_content
 from scorer_service.v1 import scorer_pb2 as pb
 
 app = typer.Typer(

@@ -141,7 +141,7 @@ async def _answers(evaluator: Evaluator, rows: list[UnlabelledRow]) -> list[list
 
 def _cells(examples: list[Example], answers: list[Answer]) -> list[object]:
     cells: list[object] = []
-    for (_, _, _, question, _), answer in zip(examples, answers, strict=True):
+    for (_, _, _, question, *_), answer in zip(examples, answers, strict=True):
         level, name = question.options[answer.best].description, option_names(question)[answer.best]
         cells += [level if question.kind is Kind.SCORE else name, round(answer.confidence, 4)]
     return cells

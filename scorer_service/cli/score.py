@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from rest_bridge import classify, decisions, openai_decisions, system_one
-from rest_bridge.shapes import Format, located, parse_json
 from scorer_service.api.answer_columns import near_misses
 from scorer_service.cli.common import ModelOption, connected
+from scorer_service.formats import classify, decisions, openai_decisions, system_one
+from scorer_service.formats.json_bodies import Format, located, parse_json
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.settings import load_settings
 

@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from rest_bridge import system_one
 from scorer_service import tracing
 from scorer_service.access.first_start import first_start_key
 from scorer_service.access.gate import Gate
@@ -28,6 +27,7 @@ from scorer_service.cli.common import (
 )
 from scorer_service.client.channel import Channel
 from scorer_service.errors import SetupError
+from scorer_service.formats import system_one
 from scorer_service.intake.collector import without_collecting
 from scorer_service.rpc.server import serving
 from scorer_service.service.served_model import ServedModel, load_model

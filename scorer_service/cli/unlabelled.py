@@ -5,13 +5,13 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from rest_bridge.shapes import Json
 from scorer_service.api.answer_columns import added_columns
 from scorer_service.cli.files import checked_request
 from scorer_service.cli.labelled import own_label_column
 from scorer_service.cli.terminal import print_lines
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import state_digest
+from scorer_service.formats.json_bodies import Json
 from scorer_service.judging.questions import JsonText, Question
 from scorer_service.quality.examples import Example
 from scorer_service.tables.reader import open_table

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scorer_service.fits.near_copies import NearCopies, sketch_of
+from scorer_service.judging.answers import Answer
 from scorer_service.judging.catalogue import Readouts
 from scorer_service.judging.ordering import canonical
 from scorer_service.judging.questions import Kind, Question
@@ -23,6 +25,7 @@ class Method(enum.StrEnum):
     HEAD = "head"
     TYPE_TEMPERATURE = "type_temperature"
     LEAN = "lean"  # A bias that evens the options out, learned without labels.
+    ORDINAL = "ordinal"  # A regression of a scale's level, spread over the levels with one peak.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +35,10 @@ class Correction:
     method: Method
     temperature: float
     bias: Floats | None = None  # [options]
-    weights: Floats | None = None  # [options, features], for a head
+    weights: Floats | None = None  # [options, inputs], for a head or an ordinal fit
 
     def scores(self, inputs: Floats) -> Floats:
-        """Inputs are features for a head, else a readout's scores; the last axis holds one row."""
+        """Inputs are features, or a readout's scores; the last axis holds one row."""
         scores = inputs if self.weights is None else inputs @ self.weights.T
         return scores if self.bias is None else scores + self.bias
 
@@ -65,6 +68,10 @@ class Figures:
     calibration_error: float
     precision: float  # What the threshold was chosen for.
     threshold: float | None  # Of confidence. None if no threshold gave that precision.
+    # For yes and for no. Where there are these, `threshold` only reports the stricter one.
+    side_thresholds: tuple[float | None, ...] = ()
+    recall: float | None = None
+    within: int = 0
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,8 @@ class Fit:
     scope: Scope | None = None
     version: int = 1
     created: str = ""
+    key_order: tuple[str, ...] | None = None  # Of JSON states. None shows them as they are sent.
+    near_copies: NearCopies | None = None
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"
@@ -131,12 +140,27 @@ class Fit:
             return words
         return f"{words} on {' and '.join(self.inputs).replace('_', ' ')}"
 
+    def is_unsure(self, answer: Answer) -> bool:
+        sides = self.figures.side_thresholds if self.figures else ()
+        threshold = sides[answer.best] if sides else self.threshold
+        return threshold is None or answer.confidence < threshold
+
+    def as_trained(self, state: State) -> State:
+        return state if self.key_order is None else state.with_keys_in(self.key_order)
+
+    def was_made_from(self, state: State, question: Question) -> bool:
+        """From this state, or from a near copy of it."""
+        state = self.as_trained(state)
+        if row_hash(state.once(state_digest), question) in self.row_hashes:
+            return True
+        return bool(self.near_copies and self.near_copies.holds(state.once(sketch_of)))
+
     def answerable(self, readouts: Readouts) -> bool:
         return bool(readouts.own) or not self.reads_language_model
 
     def read(self, readouts: Readouts, question: Question, state: State) -> Reading:
         as_made = readouts.with_encoder(self.basis.encoder_digest)
-        if self.correction.method is not Method.HEAD:
+        if self.inputs[0] not in as_made.sources:
             return as_made.as_fits_name_it(self.inputs[0]).read(question, state)
         return joined([as_made.sources[name].features(question, state) for name in self.inputs])
 
@@ -163,8 +187,17 @@ class Fit:
     def digest(self) -> str:
         """Of all that decides its answers."""
         fitted, question = self.correction, self.question and astuple(self.question)
-        plain = [self.kind, question, self.inputs, float(fitted.temperature), self.threshold]
-        digest = hashlib.sha256(json.dumps([*plain, self.basis.encoder_digest]).encode())
+        plain: list[object] = [
+            self.kind,
+            question,
+            self.inputs,
+            float(fitted.temperature),
+            self.threshold,
+        ]
+        plain.append(self.basis.encoder_digest)
+        if self.key_order is not None:  # An older version keeps its digest, so a batch resumes.
+            plain += [self.key_order, self.figures and self.figures.side_thresholds]
+        digest = hashlib.sha256(json.dumps(plain).encode())
         for array in (fitted.bias, fitted.weights, self.scope and self.scope.vectors):
             digest.update(array.tobytes() if isinstance(array, np.ndarray) else b"")
         return digest.hexdigest()

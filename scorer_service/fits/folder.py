@@ -12,6 +12,7 @@ import re
 from collections.abc import Container, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -22,6 +23,7 @@ from scorer_service.atomic_file import replacing
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Basis, Correction, Figures, Fit, Method, Scope
 from scorer_service.fits.format_1 import read_format_1
+from scorer_service.fits.near_copies import NearCopies
 from scorer_service.judging.questions import Kind, Question
 
 FORMAT_VERSION = 2
@@ -56,8 +58,10 @@ class _Version(BaseModel):
     figures: Figures | None
     least_likeness: float | None
     basis: Basis
-    tensors: str  # A file with any of bias, weights and scope.
+    tensors: str  # A file with any of bias, weights, scope and sketches.
     row_hashes: list[str]
+    key_order: tuple[str, ...] | None = None
+    least_shared: int | None = None
 
 
 class Folder:
@@ -105,7 +109,7 @@ class Folder:
             stored = _Version.model_validate_json(self._read(file))
             tensors = safetensors.numpy.load(self._read(stored.tensors))
         arrays = tensors.get("bias"), tensors.get("weights")
-        least = stored.least_likeness
+        least, shared = stored.least_likeness, stored.least_shared
         return Fit(
             name,
             stored.kind,
@@ -119,18 +123,22 @@ class Folder:
             None if least is None else Scope(tensors["scope"], least),
             version,
             stored.created,
+            stored.key_order,
+            None if shared is None else NearCopies(tensors["sketches"], shared),
         )
 
     def add(self, fit: Fit, live: bool) -> Fit:
         """Return it with its version. A first version is always live."""
-        fitted, scope = fit.correction, fit.scope
-        arrays = {"bias": fitted.bias, "weights": fitted.weights, "scope": scope and scope.vectors}
+        fitted, scope, copies = fit.correction, fit.scope, fit.near_copies
+        arrays: dict[str, Any] = {"bias": fitted.bias, "weights": fitted.weights}
+        arrays |= {"scope": scope and scope.vectors, "sketches": copies and copies.sketches}
         tensors = {k: np.ascontiguousarray(v) for k, v in arrays.items() if v is not None}
         version = _Version(
             **vars(fit) | {"row_hashes": sorted(fit.row_hashes)},
             method=fitted.method,
             temperature=fitted.temperature,
             least_likeness=scope.least_likeness if scope else None,
+            least_shared=copies.least_shared if copies else None,
             tensors=self._keep("tensors-{}.safetensors", safetensors.numpy.save(tensors)),
         )
         file = self._keep("version-{}.json", version.model_dump_json(indent=1).encode())

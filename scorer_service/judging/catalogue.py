@@ -19,6 +19,9 @@ from scorer_service.judging.readouts.template.readout import Template
 from scorer_service.judging.safe_tokenizer import far_past
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 
+# The settings under which an unfitted answer can depend on the encoder.
+ENCODER_READOUTS = ("auto", "names", "shortlist")
+
 
 class ModelTraits(NamedTuple):
     layers: int = 0  # How many the engine can tap.

@@ -9,7 +9,9 @@ import numpy as np
 from tokenizers import Tokenizer, normalizers
 
 from scorer_service.engine.contract import Engine, Prompt, Tap, common_length
+from scorer_service.judging.legibility import Legibility
 from scorer_service.judging.reading import Floats, Model, Pass, Results
+from scorer_service.judging.state_text import values_text
 
 Windows = list[Prompt]  # Of one text.
 
@@ -44,6 +46,7 @@ class Encoder:
         self._prefix_as_text = tuple(tokenizer.encode(self._prefix, add_special_tokens=False).ids)
         self.tokenizer, self._first_only = tokenizer, first_only
         self.engine, self.digest = engine, digest
+        self._legibility = Legibility(tokenizer)
         self.unrelated = 0.0  # The cosine of texts that have nothing in common.
         # The same weights and engine with no preparation, for the fits that were made that way.
         self.unprepared: Encoder | None = None
@@ -54,6 +57,9 @@ class Encoder:
         if self._window <= len(self._prefix_ids):
             raise ValueError("its prompt leaves no room for a text")
         self._unpooled = 0 if preparation.pools_prefix else len(self._before + self._prefix_ids)
+
+    def can_read(self, state: str) -> bool:
+        return state.isascii() or self._legibility.can_read(values_text(state))
 
     def windows(self, text: str) -> Windows:
         return self.windows_of_each([text])[0]

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from scorer_service.engine.contract import Prompt, PromptResult
 from scorer_service.judging.answers import label_mass
-from scorer_service.judging.questions import Question
+from scorer_service.judging.questions import JsonText, Question
+from scorer_service.judging.state_text import with_keys_in
 
 T = TypeVar("T")
 Floats = NDArray[np.floating[Any]]
@@ -116,6 +117,15 @@ class State:
             self._made[make] = make(self.text)
         made: T = self._made[make]
         return made
+
+    def with_keys_in(self, order: tuple[str, ...]) -> "State":
+        """Itself if that changes nothing, so that its questions still share their work."""
+        if not isinstance(self.text, JsonText):
+            return self
+        if order not in self._made:
+            text = with_keys_in(order, self.text)
+            self._made[order] = None if text == self.text else State(text)
+        return self._made[order] or self
 
 
 class Readout(Protocol):

@@ -9,7 +9,7 @@ from scorer_service.engine.contract import Engine
 from scorer_service.engine.scheduler import Scheduler
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Basis, Fit
-from scorer_service.judging.catalogue import ModelTraits, Readouts
+from scorer_service.judging.catalogue import ENCODER_READOUTS, ModelTraits, Readouts
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
@@ -28,11 +28,10 @@ def load(settings: Settings, live: Sequence[Fit] = ()) -> LoadedModel:
     fitted = [fit.basis for fit in live if fit.reads_language_model]
     loaded = _remote(settings) if settings.engine == "vllm" else load_local(settings, fitted)
     own, traits = loaded.readouts.own, loaded.readouts.traits
-    for_auto = settings.readout == "auto" and (settings.fits or not traits.trained)
-    for_readout = isinstance(own, Plain) and (
-        for_auto or settings.readout in ("names", "shortlist")
-    )
-    wanted = for_readout or any(fit.basis.encoder for fit in live)
+    only_letters = settings.readout == "auto" and traits.trained
+    for_readout = isinstance(own, Plain) and settings.readout in ENCODER_READOUTS
+    # Any version that is added to a folder of fits reads the encoder, if only for its scope.
+    wanted = settings.fits or (for_readout and not only_letters)
     if wanted and settings.encoder.lower() != "none":
         thread = loaded.engine.thread if isinstance(loaded.engine, Scheduler) else None
         device = hardware.choose_device(settings.device if thread else "cpu")

@@ -18,6 +18,11 @@ class Example(NamedTuple):
     state: str
     question: Question
     label: int  # An index into the question's options.
+    where: str = ""  # In words, such as "line 7 of first.csv" or "row 3".
+
+    @property
+    def place(self) -> str:
+        return self.where or f"line {self.line}"
 
 
 def option_names(question: Question) -> list[str]:

@@ -1,5 +1,6 @@
 """From labelled examples to fits, with an honest before and after."""
 
+import asyncio
 import datetime
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,20 +12,22 @@ import numpy as np
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Basis, Correction, Figures, Fit, Method, row_hash, state_digest
 from scorer_service.judging.answers import Answer
-from scorer_service.judging.ordering import places_in
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.reading import Floats
 from scorer_service.judging.readouts.names import option_text
 from scorer_service.quality import learners, observing, selection
 from scorer_service.quality.examples import Example, by_question, option_names
-from scorer_service.quality.metrics import Metrics, Outcome, measure
+from scorer_service.quality.metrics import Metrics, measure
 from scorer_service.quality.observing import Advance, plan_for
 from scorer_service.quality.selection import SCORES, Candidate, Rows
+from scorer_service.quality.thresholds import Aim, Outcome
+from scorer_service.quality.training_rows import TrainingRows, training_rows
 from scorer_service.service.evaluator import Evaluator
 
 MIN_ROWS = 20
 FEW_ROWS_FOR_AN_OPTION = 5
 HEAD_INPUTS = ("encoder", "state_taps", "question_taps")
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 class Fitted(NamedTuple):
@@ -36,16 +39,21 @@ class Fitted(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    examples: list[Example]
+    training: TrainingRows
     rows: Rows
     label_masses: list[float]
     readout: str
 
-    def outcomes(self, log_probs: Floats, method: Method | None = None) -> list[Outcome]:
-        masses = [1.0] * len(log_probs) if method is Method.HEAD else self.label_masses
+    @property
+    def examples(self) -> list[Example]:
+        return self.training.examples
+
+    def outcomes(self, log_probs: Floats, inputs: Sequence[str] = (SCORES,)) -> list[Outcome]:
+        """Of one row from each set of near copies."""
+        masses = self.label_masses if SCORES in inputs else [1.0] * len(log_probs)
         return [
-            Outcome(example, Answer(tuple(np.exp(row).tolist()), mass))
-            for example, row, mass in zip(self.examples, log_probs, masses, strict=True)
+            Outcome(self.examples[row], Answer(tuple(np.exp(log_probs[row]).tolist()), masses[row]))
+            for row in self.training.copies.distinct
         ]
 
 
@@ -55,20 +63,22 @@ class Fitter:
         evaluator: Evaluator,
         basis: Basis,
         examples: Sequence[Example],
-        precision: float,
+        aim: Aim,
         for_types: bool = False,
     ) -> None:
         """`for_types` also fits a temperature for each type, which replaces a stored one."""
         self._evaluator, self._basis = evaluator, basis
-        self._precision, self._for_types = precision, for_types
+        self._aim, self._for_types = aim, for_types
         # With a temperature for a type, a server's `auto` is `balanced`.
         as_balanced = for_types and evaluator.readout == "auto"
         self._readout = "balanced" if as_balanced else evaluator.unfitted_readout
         self._head_inputs = [name for name in HEAD_INPUTS if name in evaluator.readouts.sources]
         self.notes: list[str] = []
-        self.groups = self._usable_groups(examples)
+        self._training = self._usable(examples)
+        self.groups = [training.examples for training in self._training]
         for group in self.groups:  # Fails now, not after minutes of scoring.
             plan_for(evaluator, max(group, key=lambda e: len(e.state)), self._readout)
+            self._require_legible(group)
 
     def passes(self, labelled: bool = True) -> int:
         """How many steps of progress there will be."""
@@ -77,41 +87,35 @@ class Fitter:
 
     async def fit(self, advance: Advance) -> list[Fitted]:
         by_kind: dict[Kind, list[_Seen]] = defaultdict(list)
-        for group in self.groups:
+        for training, group in zip(self._training, self.groups, strict=True):
             inputs = self._head_inputs if len(group) >= MIN_ROWS else []
-            by_kind[group[0].question.kind].append(await self._observe(group, inputs, advance))
+            by_kind[group[0].question.kind].append(await self._observe(training, inputs, advance))
         fitted = []
         for kind, seen in by_kind.items():
             if self._for_types and (for_type := self._fit_type(kind, seen)):
                 fitted.append(for_type)
-            fitted += [self._fit_question(one) for one in seen if len(one.examples) >= MIN_ROWS]
+            for one in (one for one in seen if len(one.examples) >= MIN_ROWS):
+                fitted.append(await asyncio.to_thread(self._fit_question, one))
         return fitted
 
     async def fit_leans(self, advance: Advance) -> list[Fitted]:
         """Ignores the labels."""
         fitted, inputs = [], [name for name in self._head_inputs if name == "encoder"]
-        for group in self.groups:
-            seen = await self._observe(group, inputs, advance)
+        for training in self._training:
+            seen = await self._observe(training, inputs, advance)
             lean = learners.learn_lean(seen.rows.scores, seen.rows.temperature)
             fitted.append(Fitted(self._version(seen, lean, (SCORES,)), "lean"))
         return fitted
 
-    def _usable_groups(self, examples: Sequence[Example]) -> list[list[Example]]:
-        """One row for each state, with the options in one order, for each distinct question."""
-        groups, repeats = [], 0
-        for group in by_question(e for e in examples if len(e.question.options) > 1):
-            # A repeated state would sit in a training fold and a held-out one at once.
-            unique = {state_digest(example.state): example for example in group}.values()
-            repeats += len(group) - len(unique)
-            asked = self._evaluator.readouts[self._readout].arrange(group[0].question)
-            groups.append(
-                [
-                    e._replace(question=asked, label=places_in(asked, e.question)[e.label])
-                    for e in unique
-                ]
-            )
-        if repeats:
-            self.notes.append(f"{repeats} rows repeat a text; its last label was used.")
+    def _usable(self, examples: Sequence[Example]) -> list[TrainingRows]:
+        """For each distinct question that has rows enough."""
+        readout = self._evaluator.readouts[self._readout]
+        found = [
+            training_rows(group, readout.arrange(group[0].question))
+            for group in by_question(e for e in examples if len(e.question.options) > 1)
+        ]
+        groups = [training.examples for training in found]
+        self.notes += [note for training in found for note in training.notes]
         for name, count in Counter(g[0].name for g in groups if len(g) < MIN_ROWS).items():
             self.notes.append(
                 f"{name}: too few rows for a fit of its own; each question needs {MIN_ROWS}"
@@ -120,16 +124,36 @@ class Fitter:
         of_kind = Counter(group[0].question.kind for group in groups)
         few = [group for group in groups if len(group) < MIN_ROWS]
         pooled = {kind for kind, n in of_kind.items() if n >= selection.MIN_QUESTIONS_FOR_A_TYPE}
-        if self._for_types:
-            return [g for g in groups if len(g) >= MIN_ROWS or g[0].question.kind in pooled]
-        if any(group[0].question.kind in pooled for group in few):
+        if not self._for_types and any(group[0].question.kind in pooled for group in few):
             self.notes.append(
                 "--type-temperature fits one temperature for all questions of a type, "
                 "including those that are not in this file."
             )
-        return [group for group in groups if len(group) >= MIN_ROWS]
+        kinds = pooled if self._for_types else set()
+        return [
+            training
+            for training, group in zip(found, groups, strict=True)
+            if len(group) >= MIN_ROWS or group[0].question.kind in kinds
+        ]
 
-    async def _observe(self, group: list[Example], inputs: list[str], advance: Advance) -> _Seen:
+    def _require_legible(self, group: list[Example]) -> None:
+        encoder = self._evaluator.readouts.encoder
+        lost = [e for e in group if encoder and not encoder.can_read(e.state)]
+        if len(lost) > len(group) / 2:
+            other = MULTILINGUAL_ENCODER if self._basis.encoder != MULTILINGUAL_ENCODER else "none"
+            raise SetupError(
+                f"the encoder {self._basis.encoder} cannot read {len(lost)} of these {len(group)} "
+                f"texts, such as {lost[0].place}, so it could not tell what is out of scope. "
+                f"Fit and serve with SCORER_ENCODER={other}"
+            )
+        if lost:
+            self.notes.append(
+                f"{group[0].name}: the encoder cannot read {len(lost)} texts, such as "
+                f"{lost[0].place}. Texts like those will be out of scope."
+            )
+
+    async def _observe(self, training: TrainingRows, inputs: list[str], advance: Advance) -> _Seen:
+        group = training.examples
         evaluator, first = self._evaluator, group[0]
         readout = self._concrete_readout(group)
         scores, masses = await observing.scores(evaluator, group, readout, advance)
@@ -149,8 +173,9 @@ class Fitter:
             described_values[name] = extra.reshape(len(described), values[name].shape[1])
         temperature = evaluator.temperatures.for_kind(first.question.kind)
         more = Rows(np.array([e.label for e in described], int), described_values, temperature)
-        rows = Rows(np.array([e.label for e in group]), values, temperature, more)
-        return _Seen(group, rows, masses, readout)
+        labels, ordered = np.array([e.label for e in group]), first.question.kind is Kind.SCORE
+        rows = Rows(labels, values, temperature, more, training.copies.groups, ordered)
+        return _Seen(training, rows, masses, readout)
 
     def _concrete_readout(self, group: list[Example]) -> str:
         """What `auto` picks for the middle row by length, as its rules may change under a fit."""
@@ -164,17 +189,20 @@ class Fitter:
 
     def _fit_question(self, seen: _Seen) -> Fitted:
         candidate, correction, log_probs = selection.choose(seen.rows, self._candidates(seen))
-        outcomes = seen.outcomes(log_probs, candidate.method)
-        before = measure(seen.outcomes(seen.rows.log_probs(None)), self._precision)
-        after = measure(outcomes, self._precision)
+        outcomes = seen.outcomes(log_probs, candidate.inputs)
+        before = measure(seen.outcomes(seen.rows.log_probs(None)), self._aim)
+        after = measure(outcomes, self._aim)
         threshold = after.routing.threshold if after.routing else None
         figures = Figures(
             after.rows,
             after.accuracy,
             after.nll,
             after.calibration_error,
-            self._precision,
+            self._aim.precision,
             threshold,
+            tuple(side.threshold for side in after.sides),
+            after.wanted_recall,
+            after.within,
         )
         unchanged = Correction(Method.TEMPERATURE, seen.rows.temperature)
         fit = replace(
@@ -185,9 +213,14 @@ class Fitter:
         )
 
     def _version(self, seen: _Seen, correction: Correction, inputs: tuple[str, ...]) -> Fit:
-        (_, name, _, question, _), rows, scope = seen.examples[0], seen.rows, None
-        if "encoder" in rows.inputs and rows.described:
-            scope = learners.learn_scope(rows.inputs["encoder"], rows.described.inputs["encoder"])
+        (_, name, _, question, *_), rows, scope = seen.examples[0], seen.rows, None
+        encoder = self._evaluator.readouts.encoder
+        if encoder and "encoder" in rows.inputs and rows.described:
+            # A near copy would make its row look typical, and new texts would all fall short.
+            distinct = seen.training.copies.distinct
+            kept = [row for row in distinct if encoder.can_read(seen.examples[row].state)]
+            vectors = rows.inputs["encoder"][kept or distinct]
+            scope = learners.learn_scope(vectors, rows.described.inputs["encoder"])
         return Fit(
             name,
             question.kind,
@@ -199,14 +232,16 @@ class Fitter:
             question_id=name,
             scope=scope,
             created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            key_order=seen.training.key_order,
+            near_copies=seen.training.copies.known,
         )
 
     def _candidates(self, seen: _Seen) -> list[Candidate]:
         """Those that the labels can support. None may make an option impossible."""
-        (_, name, _, question, _), rows = seen.examples[0], seen.rows
+        (_, name, _, question, *_), rows = seen.examples[0], seen.rows
         counts = np.bincount(rows.labels, minlength=len(question.options))
         options = list(zip(option_names(question), counts, _descriptions(question), strict=True))
-        ruled_out = set()
+        ruled_out = set() if rows.ordered else {Method.ORDINAL}
         if absent := [option for option, count, _ in options if not count]:
             ruled_out.add(Method.TEMPERATURE_AND_BIAS)
             if not all(count or text for _, count, text in options):
@@ -246,7 +281,7 @@ class Fitter:
         blends = self._readout in ("names", "shortlist")
         basis = self._basis if blends else replace(self._basis, encoder=None, encoder_digest=None)
         fit = Fit(kind, kind, None, (self._readout,), correction, basis, hashes)
-        measured = (measure(outcomes, self._precision) for outcomes in (before, after))
+        measured = (measure(outcomes, self._aim) for outcomes in (before, after))
         return Fitted(fit, fit.method_in_words, next(measured), next(measured))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
+from sklearn.linear_model import RidgeCV
 
 from scorer_service.fits.fit import Correction, Method, Scope, likeness
 from scorer_service.judging.reading import Floats
@@ -17,6 +18,7 @@ LOG_TEMPERATURE_RANGE = (-5.0, 5.0)
 BIAS_PRIOR_SD = 3.0
 # Of a head's weights, on features whose total variance is 1 for each source.
 HEAD_PENALTY = 0.15
+RIDGE_PENALTIES = np.logspace(-2.5, 1.5, 9)
 # The share of training rows that is taken to be out of scope.
 OUTLYING_SHARE = 0.025
 MOST_SCOPE_ROWS = 4096
@@ -66,6 +68,30 @@ def learn_head(
     w = minimize(loss, start, jac=True, method="L-BFGS-B", options=stop).x.reshape(-1, options)
     head = (basis @ w[:-1]).T / scale
     return Correction(Method.HEAD, 1, w[-1] - head @ centre, head.astype(np.float32))
+
+
+def learn_ordinal(sources: Sequence[Floats], labels: Labels, levels: int) -> Correction:
+    """Ridge regression of the level. The levels' scores lie on a parabola, so it has one peak."""
+    features = np.concatenate(sources, 1, dtype=float)
+    scale = np.concatenate([_scale(source) for source in sources])
+    ridge = RidgeCV(RIDGE_PENALTIES, scoring="neg_mean_squared_error", store_cv_results=True)
+    ridge.fit(features / scale, labels)
+    # Each row's estimate as if it had been left out, so the spread is that of new rows.
+    middle, chosen = (levels - 1) / 2, list(RIDGE_PENALTIES).index(ridge.alpha_)
+    estimates, steps = ridge.cv_results_[:, chosen] - middle, np.arange(levels) - middle
+    terms = np.stack(np.broadcast_arrays(estimates[:, None] * steps, steps, -(steps**2)), -1)
+    targets = _targets(labels, levels)
+
+    def loss(x: Floats) -> tuple[float, Floats]:
+        log_probs = log_softmax(terms @ x, axis=1)
+        gradient = np.einsum("rl,rlt->t", np.exp(log_probs) - targets, terms)
+        return -(targets * log_probs).sum(), gradient
+
+    bounds = [(0, None), (None, None), (0, None)]
+    slope, tilt, bend = minimize(loss, np.zeros(3), jac=True, method="L-BFGS-B", bounds=bounds).x
+    bias = steps * (slope * (ridge.intercept_ - middle) + tilt) - bend * steps**2
+    weights = np.outer(slope * steps, ridge.coef_ / scale)
+    return Correction(Method.ORDINAL, 1, bias, weights.astype(np.float32))
 
 
 def _scale(source: Floats) -> Floats:

@@ -5,29 +5,27 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, mean
-from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Kind
-from scorer_service.quality.examples import Example, option_names
+from scorer_service.quality.copies import find_copies
+from scorer_service.quality.examples import option_names
+from scorer_service.quality.thresholds import (
+    MIN_COVERED_ROWS,
+    NO,
+    YES,
+    Aim,
+    Outcome,
+    cuts_of,
+    growth_needed,
+    thresholds_for,
+)
 
 CALIBRATION_BINS = 10
-# A precision that rests on fewer answers than this is luck.
-MIN_COVERED_ROWS = 10
 SMALLEST_PROBABILITY = 1e-12
 LISTED_CONFUSIONS = 5
 SHOWN_CHARS = 200
-
-
-class Outcome(NamedTuple):
-    example: Example
-    answer: Answer
-
-    @property
-    def correct(self) -> bool:
-        return self.answer.best == self.example.label
 
 
 class Bin(BaseModel):
@@ -48,6 +46,16 @@ class Cut(BaseModel):
 class Routing(Cut):
     precision_interval: tuple[float, float]
     probability: float | None  # The threshold as a highest probability, if that is one number.
+
+
+class Side(BaseModel):
+    """The yeses or the noes that need no review."""
+
+    answer: str
+    threshold: float | None  # With none, all of them need review.
+    rows: int
+    precision: float | None
+    recall: float | None  # Their right ones, as a share of the rows with that label.
 
 
 class Confusion(BaseModel):
@@ -84,37 +92,49 @@ class Metrics(BaseModel):
     brier: float
     calibration_error: float
     score_mae: float | None
+    rank_correlation: float | None  # Spearman's, of a scale's scores with their labels.
+    within: int
+    accuracy_within: float  # Counting an answer up to `within` levels off as right.
     label_mass: float
     confusions: list[Confusion]
     options: list[OptionFigures]
     wrong_rows: list[WrongRow]  # The surest first.
     wanted_precision: float
-    routing: Routing | None
+    wanted_recall: float | None
+    routing: Routing | None  # For yes or no, at the stricter threshold of the two sides.
+    sides: list[Side]  # Empty unless it asks yes or no.
+    caught_or_flagged: float | None  # The share of true yeses.
+    rows_needed: int | None  # About how many labels would give a threshold that is missing.
     reliability: list[Bin]
     coverage: list[Cut]
 
 
-def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
+def measure(outcomes: Sequence[Outcome], aim: Aim) -> Metrics:
     kind, rows = outcomes[0].example.question.kind, len(outcomes)
     right = sum(outcome.correct for outcome in outcomes)
     pairs = Counter(_names(outcome) for outcome in outcomes)
     majority = Counter(expected for expected, _ in pairs.elements()).most_common(1)[0][1] / rows
-    # A few rows of one label say little about the share of the commonest, but not less than this.
-    chance = mean(1 / len(example.question.options) for example, _ in outcomes)
-    interval, bins, cuts = _interval(right, rows), _reliability(outcomes), _cuts(outcomes)
+    bins, cuts = _reliability(outcomes), _cuts(outcomes, aim)
     wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
-    guessing = max(majority, chance)
-    better = interval[0] > guessing
-    option_counts = {len(example.question.options) for example, _ in outcomes}
+    accepted = sum(aim.accepts(answer.best, example) for example, answer in outcomes)
+    guessing = _guessing(outcomes, majority, aim)
+    better = _interval(accepted, rows)[0] > guessing
+    too_few = rows < MIN_COVERED_ROWS or (not better and guessing < accepted / rows)
+    # A bound takes its rows for independent, which near copies are not.
+    distinct = [outcomes[row] for row in find_copies([e.state for e, _ in outcomes]).distinct]
+    # A guesser can reach any precision, on a common label or on a lucky run of rows.
+    thresholds = [found if better else None for found in thresholds_for(distinct, aim)]
+    growth = growth_needed(distinct, aim) if None in thresholds and (better or too_few) else None
+    is_yes_no = kind is Kind.YES_NO
     return Metrics(
         type=kind,
         instructions=outcomes[0].example.question.instructions,
         rows=rows,
         accuracy=right / rows,
-        accuracy_interval=interval,
+        accuracy_interval=_interval(right, rows),
         majority_rate=majority,
         better_than_guessing=better,
-        too_few_rows=rows < MIN_COVERED_ROWS or interval[0] <= guessing < right / rows,
+        too_few_rows=too_few,
         nll=fmean(
             -math.log(max(answer.probabilities[example.label], SMALLEST_PROBABILITY))
             for example, answer in outcomes
@@ -127,6 +147,9 @@ def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
         score_mae=fmean(abs(answer.score - example.label) for example, answer in outcomes)
         if kind is Kind.SCORE
         else None,
+        rank_correlation=_rank_correlation(outcomes) if kind is Kind.SCORE else None,
+        within=aim.within if kind is Kind.SCORE else 0,
+        accuracy_within=accepted / rows,
         label_mass=fmean(answer.label_mass for _, answer in outcomes),
         confusions=[
             Confusion(expected=expected, answered=answered, rows=count)
@@ -134,12 +157,33 @@ def measure(outcomes: Sequence[Outcome], wanted_precision: float) -> Metrics:
         ],
         options=_by_option(outcomes, pairs),
         wrong_rows=_wrong_rows(outcomes),
-        wanted_precision=wanted_precision,
-        # A guesser can reach any precision, on a common label or on a lucky run of rows.
-        routing=_routing(cuts, wanted_precision, option_counts) if better else None,
+        wanted_precision=aim.precision,
+        wanted_recall=aim.recall if is_yes_no else None,
+        routing=_routing(outcomes, cuts, thresholds),
+        sides=[_side(outcomes, *pair) for pair in enumerate(thresholds)] if is_yes_no else [],
+        caught_or_flagged=_caught_or_flagged(outcomes, thresholds[NO]) if is_yes_no else None,
+        rows_needed=math.ceil(rows * growth / 10) * 10 if growth else None,
         reliability=bins,
         coverage=cuts[:: -math.ceil(len(cuts) / 100)][::-1],
     )
+
+
+def _guessing(outcomes: Sequence[Outcome], majority: float, aim: Aim) -> float:
+    """The share that the best fixed answer gets right."""
+    # A few rows of one label say little about the share of the commonest, but not less than this.
+    chance = mean(1 / len(example.question.options) for example, _ in outcomes)
+    first = outcomes[0].example.question
+    levels = range(len(first.options) if first.kind is Kind.SCORE else 0)
+    near = [fmean(aim.accepts(level, example) for example, _ in outcomes) for level in levels]
+    return max(majority, chance, *near)
+
+
+def _rank_correlation(outcomes: Sequence[Outcome]) -> float | None:
+    from scipy.stats import spearmanr  # It takes a second, which other questions need not wait.
+
+    scores, labels = [a.score for _, a in outcomes], [e.label for e, _ in outcomes]
+    varied = len(set(scores)) > 1 and len(set(labels)) > 1
+    return float(spearmanr(scores, labels).statistic) if varied else None
 
 
 def _names(outcome: Outcome) -> tuple[str, str]:
@@ -194,25 +238,43 @@ def _reliability(outcomes: Sequence[Outcome]) -> list[Bin]:
     return bins
 
 
-def _cuts(outcomes: Sequence[Outcome]) -> list[Cut]:
-    """From the surest answers down. Thresholds have three decimals, so they print exactly."""
-    points = sorted(
-        ((math.floor(o.answer.confidence * 1000) / 1000, o.correct) for o in outcomes), reverse=True
+def _cuts(outcomes: Sequence[Outcome], aim: Aim) -> list[Cut]:
+    return [
+        Cut(threshold=least, rows=rows, coverage=rows / len(outcomes), precision=1 - errors / rows)
+        for least, rows, errors in zip(*cuts_of(outcomes, aim), strict=True)
+    ]
+
+
+def _routing(
+    outcomes: Sequence[Outcome], cuts: list[Cut], thresholds: list[float | None]
+) -> Routing | None:
+    if None in thresholds:
+        return None
+    strictest = max(filter(None, thresholds), default=0)
+    cut = next(cut for cut in cuts if cut.threshold == strictest)
+    interval = _interval(round(cut.precision * cut.rows), cut.rows)
+    count, *others = {len(example.question.options) for example, _ in outcomes}
+    highest = None if others else (1 + (count - 1) * cut.threshold) / count
+    return Routing(**cut.model_dump(), precision_interval=interval, probability=highest)
+
+
+def _is_unflagged(outcome: Outcome, side: int, threshold: float | None) -> bool:
+    answer = outcome.answer
+    return answer.best == side and threshold is not None and answer.confidence >= threshold
+
+
+def _side(outcomes: Sequence[Outcome], side: int, threshold: float | None) -> Side:
+    hits = [outcome.correct for outcome in outcomes if _is_unflagged(outcome, side, threshold)]
+    labelled = sum(example.label == side for example, _ in outcomes)
+    return Side(
+        answer=option_names(outcomes[0].example.question)[side],
+        threshold=threshold,
+        rows=len(hits),
+        precision=fmean(hits) if hits else None,
+        recall=sum(hits) / labelled if labelled else None,
     )
-    cuts, rows, right = [], 0, 0
-    for threshold, members in itertools.groupby(points, key=lambda point: point[0]):
-        hits = [correct for _, correct in members]
-        rows, right = rows + len(hits), right + sum(hits)
-        coverage = rows / len(outcomes)
-        cuts.append(Cut(threshold=threshold, rows=rows, coverage=coverage, precision=right / rows))
-    return cuts
 
 
-def _routing(cuts: list[Cut], wanted: float, option_counts: set[int]) -> Routing | None:
-    for cut in reversed(cuts):
-        if cut.precision >= wanted and cut.rows >= MIN_COVERED_ROWS:
-            interval = _interval(round(cut.precision * cut.rows), cut.rows)
-            count, *others = option_counts
-            highest = None if others else (1 + (count - 1) * cut.threshold) / count
-            return Routing(**cut.model_dump(), precision_interval=interval, probability=highest)
-    return None
+def _caught_or_flagged(outcomes: Sequence[Outcome], for_no: float | None) -> float | None:
+    kept = [not _is_unflagged(o, NO, for_no) for o in outcomes if o.example.label == YES]
+    return fmean(kept) if kept else None

@@ -74,7 +74,7 @@ def plan_for(evaluator: Evaluator, example: Example, readout: str | None = None)
     try:
         return evaluator.plan(Request(example.state, (example.question,), readout=readout))
     except ScorerError as error:
-        raise SetupError(f"line {example.line}: {error}") from None
+        raise SetupError(f"{example.place}: {error}") from None
 
 
 async def _each(

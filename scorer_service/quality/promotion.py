@@ -7,16 +7,17 @@ from dataclasses import replace
 from scipy.stats import fisher_exact
 
 from scorer_service.errors import SetupError
-from scorer_service.fits.fit import Fit, row_hash, state_digest
+from scorer_service.fits.fit import Fit
 from scorer_service.fits.folder import free_name
 from scorer_service.fits.lookup import Fits
 from scorer_service.judging.ordering import outline, places_in
 from scorer_service.judging.questions import Question
+from scorer_service.judging.reading import State
 from scorer_service.quality.comparison import compare
 from scorer_service.quality.examples import Example
 from scorer_service.quality.fitting import MIN_ROWS, Fitted
-from scorer_service.quality.metrics import Outcome
 from scorer_service.quality.observing import answer
+from scorer_service.quality.thresholds import Outcome
 from scorer_service.service.evaluator import Evaluator
 
 SIGNIFICANCE = 0.05
@@ -35,7 +36,7 @@ def names_for(firsts: Sequence[Example], fits: Fits, given: str | None) -> dict[
         known = fits.matching(example.question)
         if known and known.question_id == example.name and known.name not in names.values():
             names[example.question] = known.name
-    for _, id_, _, question, _ in (first for first in firsts if first.question not in names):
+    for _, id_, _, question, *_ in (first for first in firsts if first.question not in names):
         name = free_name(id_, {*names.values(), *fits.live}) if id_ in names.values() else id_
         live = fits.live.get(name)
         if live and live.question and outline(live.question) != outline(question):
@@ -56,7 +57,7 @@ async def why_held_back(evaluator: Evaluator, new: Fitted, live: Fit) -> str | N
         return f"it was made without labels, unlike {live}" if live.figures else None
     seen, unseen = list[Outcome](), list[Outcome]()
     for outcome in new.held_out:
-        was_trained_on = row_hash(state_digest(outcome.example.state), asked) in live.row_hashes
+        was_trained_on = live.was_made_from(State(outcome.example.state), asked)
         (seen if was_trained_on else unseen).append(outcome)
 
     as_live = [outcome.example._replace(question=asked) for outcome in unseen]

@@ -5,9 +5,8 @@ from importlib.resources import files
 import jinja2
 from pydantic import BaseModel
 
-from scorer_service.judging.questions import Kind
 from scorer_service.quality.comparison import Comparison
-from scorer_service.quality.metrics import MIN_COVERED_ROWS, Metrics, Routing
+from scorer_service.quality.metrics import Metrics, Routing, Side
 
 HTML_MARK = '<meta name="generator" content="scorer eval">'
 
@@ -18,6 +17,7 @@ MEANINGS = {
     "NLL and Brier": "How far the probabilities are from the labels. Lower is better.",
     "calibration error": "The gap between how sure the answers are and how often they are right.",
     "score MAE": "The mean distance of a score from its label, in levels.",
+    "rank correlation": "From -1 to 1: whether higher scores go with higher labels.",
     "label mass": "How much of the model's probability fell on the options at all.",
     "precision": "Of the rows that were answered with an option, the share that has that label.",
     "recall": "Of the rows that have a label, the share that was answered with it.",
@@ -62,7 +62,13 @@ def verdict(comparison: Comparison, rival: str) -> str:
 
 def figures(metrics: Metrics) -> dict[str, str]:
     low, high = metrics.accuracy_interval
-    mae = {} if metrics.score_mae is None else {"score MAE": f"{metrics.score_mae:.3f}"}
+    of_scale = {}
+    if metrics.score_mae is not None:
+        of_scale["score MAE"] = f"{metrics.score_mae:.3f}"
+        ranks = metrics.rank_correlation
+        of_scale["rank correlation"] = "-" if ranks is None else f"{ranks:.3f}"
+    if metrics.within:
+        of_scale[f"accuracy within {metrics.within}"] = f"{metrics.accuracy_within:.3f}"
     return {
         "rows": str(metrics.rows),
         "accuracy (95% interval)": f"{metrics.accuracy:.3f} ({low:.2f} to {high:.2f})",
@@ -70,53 +76,74 @@ def figures(metrics: Metrics) -> dict[str, str]:
         "NLL": f"{metrics.nll:.3f}",
         "Brier": f"{metrics.brier:.3f}",
         "calibration error": f"{metrics.calibration_error:.3f}",
-        **mae,
+        **of_scale,
         "label mass": f"{metrics.label_mass:.3f}",
     }
 
 
 def findings(metrics: Metrics) -> list[str]:
     sentences = []
-    wanted = f"{metrics.wanted_precision * 100:g}%"
+    wanted = f"{metrics.wanted_precision * 100:g}% precision"
+    wanted += f" within {metrics.within} of the label" if metrics.within else ""
     if metrics.too_few_rows:
         aim = (
             "recommend a threshold"
             if metrics.better_than_guessing
             else "tell whether it beats guessing the commonest label, or to recommend a threshold"
         )
+        right = round(metrics.accuracy_within * metrics.rows)
         sentences.append(
-            f"The model got {round(metrics.accuracy * metrics.rows)} of {metrics.rows} right. "
-            f"These are too few rows to {aim}. Label more rows."
+            f"The model got {right} of {metrics.rows} right. These are too few rows to {aim}."
         )
     elif not metrics.better_than_guessing:
         sentences.append(
             "On these rows the model is no better than guessing the commonest label, "
             "so no threshold is recommended."
         )
+    elif metrics.sides:
+        sentences += [_about_side(side, wanted, metrics.wanted_recall) for side in metrics.sides]
+        if metrics.caught_or_flagged is not None:
+            sentences.append(
+                f"{metrics.caught_or_flagged:.0%} of true yeses were caught or flagged."
+            )
     elif routing := metrics.routing:
         low, high = routing.precision_interval
         sentences.append(
-            f"For {wanted} precision, act where {_condition(metrics.type, routing)}. "
+            f"For {wanted}, act where {_condition(routing)}. "
             f"That covers {routing.coverage:.0%} of rows, of which {routing.precision:.0%} "
             f"({low:.0%} to {high:.0%}) were right."
         )
     else:
+        sentences.append(f"No confidence threshold is sure to give {wanted} on new rows.")
+    if metrics.rows_needed:
         sentences.append(
-            f"No confidence threshold gives {wanted} precision on {MIN_COVERED_ROWS} rows or more."
+            f"About {metrics.rows_needed} labels in all would do, if the rest are answered as well."
         )
+    elif metrics.too_few_rows:
+        sentences.append("Label more rows.")
     if metrics.confusions:
         listed = (f"{c.expected} taken for {c.answered} ({c.rows})" for c in metrics.confusions)
         sentences.append(f"Commonest confusions: {'; '.join(listed)}.")
     return sentences
 
 
-def _condition(kind: Kind, routing: Routing) -> str:
-    """In probabilities too, as yes or no and the Decisions format come with no confidence."""
+def _about_side(side: Side, wanted: str, recall: float | None) -> str:
+    wanted += f" and {recall * 100:g}% recall" if recall and side.answer == "no" else ""
+    if side.threshold is None:
+        return f"Every {side.answer} needs review: no threshold is sure to give {wanted}."
+    sign, words = (1, "least") if side.answer == "yes" else (-1, "most")
+    return (
+        f"For {wanted}, act on a {side.answer} where confidence is at least {side.threshold:.3f} "
+        f"(yes is at {words} {(1 + sign * side.threshold) / 2:.4f}). Those {side.rows} rows had a "
+        f"precision of {side.precision or 0:.0%} and a recall of {side.recall or 0:.0%}."
+    )
+
+
+def _condition(routing: Routing) -> str:
+    """As a probability too, as the Decisions format comes with no confidence."""
     condition, highest = f"confidence is at least {routing.threshold:.3f}", routing.probability
     if highest is None:
         return condition
-    if kind is Kind.YES_NO:
-        return f"{condition} (yes is at least {highest:.4f} or at most {1 - highest:.4f})"
     return f"{condition} (the highest probability at least {highest:.4f})"
 
 

@@ -1,14 +1,15 @@
 """Chooses a correction by cross-validation, and gives its answers for rows it never saw."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_softmax
 from scipy.stats import t as student_t
-from sklearn.model_selection import KFold, PredefinedSplit
+from sklearn.model_selection import KFold, StratifiedGroupKFold
 from threadpoolctl import threadpool_limits
 
 from scorer_service.fits.fit import Correction, Method
@@ -20,6 +21,8 @@ FOLDS = 5
 MIN_QUESTIONS_FOR_A_TYPE = 5
 SCORES = "scores"
 
+Folds = list[tuple[Labels, Labels]]  # The rows to learn from, and those to hold out.
+
 
 class Candidate(NamedTuple):
     method: Method | None  # None leaves the answers as they are.
@@ -27,13 +30,18 @@ class Candidate(NamedTuple):
     cost: int  # A rank.
 
 
-CANDIDATES = [
-    Candidate(Method.HEAD, ("encoder",), 0),
+FEATURE_COSTS = {
+    ("encoder",): 0,
     # All of a request's heads on the state alone share one pass.
-    Candidate(Method.HEAD, ("state_taps",), 1),
-    Candidate(Method.HEAD, ("state_taps", "encoder"), 1),
-    Candidate(Method.HEAD, ("question_taps",), 2),
-    Candidate(Method.HEAD, ("question_taps", "encoder"), 2),
+    ("state_taps",): 1,
+    ("state_taps", "encoder"): 1,
+    ("question_taps",): 2,
+    ("question_taps", "encoder"): 2,
+}
+CANDIDATES = [
+    *(Candidate(Method.HEAD, *pair) for pair in FEATURE_COSTS.items()),
+    *(Candidate(Method.ORDINAL, *pair) for pair in FEATURE_COSTS.items()),
+    Candidate(Method.ORDINAL, (SCORES,), 3),
     Candidate(None, (SCORES,), 3),
     Candidate(Method.TEMPERATURE, (SCORES,), 3),
     Candidate(Method.TEMPERATURE_AND_BIAS, (SCORES,), 3),
@@ -47,6 +55,8 @@ class Rows(NamedTuple):
     inputs: Mapping[str, Floats]  # Each is [rows, size]. SCORES is from the server's readout.
     temperature: float  # That of the unfitted answer.
     described: "Rows | None" = None  # The options' own descriptions, as more rows for a head.
+    groups: Labels | None = None  # Near copies share a number, and so a fold.
+    ordered: bool = False  # Whether the options are the levels of a scale.
 
     @property
     def scores(self) -> Floats:
@@ -62,10 +72,17 @@ class Rows(NamedTuple):
         return np.asarray(log_softmax(scores / (correction or self).temperature, axis=1))
 
     def losses(self, log_probs: Floats) -> Floats:
-        return np.asarray(-log_probs[np.arange(len(self.labels)), self.labels])
+        """NLL. For a scale it is the ranked probability score, to which a far miss is worse."""
+        if not self.ordered:
+            return self._nll(log_probs)
+        reached = np.arange(log_probs.shape[1]) >= self.labels[:, None]
+        return np.asarray(((np.exp(log_probs).cumsum(1) - reached) ** 2).sum(1))
 
     def loss(self, correction: Correction | None) -> float:
-        return float(self.losses(self.log_probs(correction)).sum())
+        return float(self._nll(self.log_probs(correction)).sum())
+
+    def _nll(self, log_probs: Floats) -> Floats:
+        return np.asarray(-log_probs[np.arange(len(self.labels)), self.labels])
 
 
 class Choice(NamedTuple):
@@ -75,9 +92,10 @@ class Choice(NamedTuple):
 
 
 def choose(rows: Rows, candidates: Sequence[Candidate]) -> Choice:
-    """The lowest held-out NLL, or a cheaper candidate within one paired standard error of it."""
+    """The lowest held-out loss, or a cheaper candidate within one paired standard error of it."""
+    folds = _folds(rows)
     with threadpool_limits(1, "blas"):  # On small matrices, numpy's and scipy's only collide.
-        tried = {candidate: held_out(rows, candidate) for candidate in candidates}
+        tried = {candidate: held_out(rows, candidate, folds) for candidate in candidates}
     losses = {candidate: rows.losses(log_probs) for candidate, (log_probs, _) in tried.items()}
     best = min(losses.values(), key=np.mean)
     close = [
@@ -92,9 +110,9 @@ def choose(rows: Rows, candidates: Sequence[Candidate]) -> Choice:
     return Choice(chosen, correction, log_probs)
 
 
-def held_out(rows: Rows, candidate: Candidate) -> tuple[Floats, float]:
+def held_out(rows: Rows, candidate: Candidate, folds: Folds) -> tuple[Floats, float]:
     """Each row's log-probabilities, and the further temperature that a head on all rows needs."""
-    log_probs, folds = np.empty(rows.scores.shape), list(_folds(rows.labels))
+    log_probs = np.empty(rows.scores.shape)
     for train, test in folds:
         correction = _learn(candidate, rows.take(train))
         log_probs[test] = rows.take(test).log_probs(correction, candidate.inputs)
@@ -147,6 +165,9 @@ def _learn(candidate: Candidate, rows: Rows) -> Correction | None:
         return learners.learn_bias(rows.scores, rows.labels, options)
     if candidate.method is None:
         return None
+    if candidate.method is Method.ORDINAL:
+        sources = [rows.inputs[name] for name in candidate.inputs]
+        return learners.learn_ordinal(sources, rows.labels, options)
     parts = [rows, *filter(None, [rows.described])]
     labels = np.concatenate([part.labels for part in parts])
     sources = [np.concatenate([part.inputs[name] for part in parts]) for name in candidate.inputs]
@@ -156,9 +177,13 @@ def _learn(candidate: Candidate, rows: Rows) -> Correction | None:
     return learners.learn_head(sources, labels, options, weights)
 
 
-def _folds(labels: Labels) -> Iterator[tuple[Labels, Labels]]:
-    """Stratified by dealing rows out in label order, which also works for very rare labels."""
-    shuffled = np.random.default_rng(0).permutation(len(labels))
-    fold = np.empty(len(labels), int)
-    fold[shuffled[np.argsort(labels[shuffled], kind="stable")]] = np.arange(len(labels)) % FOLDS
-    yield from PredefinedSplit(fold).split()
+def _folds(rows: Rows) -> Folds:
+    groups = np.arange(len(rows.labels)) if rows.groups is None else rows.groups
+    # The splitter wants some label to have a row in each fold.
+    count = min(FOLDS, int(np.bincount(rows.labels).max()))
+    strata = rows.labels if count > 1 else np.zeros_like(rows.labels)
+    # It deals out the groups in the order of their numbers, which must say nothing of the rows.
+    groups = np.random.default_rng(0).permutation(groups.max() + 1)[groups]
+    splitter = StratifiedGroupKFold(count if count > 1 else FOLDS)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of rare labels.
+        return [fold for fold in splitter.split(strata, strata, groups) if len(fold[1])]

@@ -9,12 +9,12 @@ from typing import cast
 
 from scorer_service.engine.contract import Engine, Prompt, Trace
 from scorer_service.errors import Reason, ScorerError
-from scorer_service.fits.fit import Fit, row_hash, state_digest
+from scorer_service.fits.fit import Fit
 from scorer_service.fits.lookup import Fits
 from scorer_service.intake.turns import Steps
 from scorer_service.judging.answers import Answer, softmax
 from scorer_service.judging.budget import Budget, TokenLimits
-from scorer_service.judging.catalogue import Readouts
+from scorer_service.judging.catalogue import ENCODER_READOUTS, Readouts
 from scorer_service.judging.ordering import places_in
 from scorer_service.judging.questions import Kind, Question, Request
 from scorer_service.judging.reading import Model, Pass, Reading, Results, State
@@ -100,8 +100,11 @@ class Evaluator:
         """All that decides an answer, apart from the engine."""
         if not self.readouts.own:
             return [self.readouts.identity(""), sorted(fit.digest for fit in self.answerable_fits)]
+        # An encoder that is loaded only for `fit` to use decides nothing.
+        used = self.readout in ENCODER_READOUTS or any(fit.basis.encoder for fit in self.fits)
+        readouts = self.readouts if used else self.readouts.with_encoder(None)
         return [
-            self.readouts.identity(self.unfitted_readout),
+            readouts.identity(self.unfitted_readout),
             [self.readout, [float(self.temperatures.for_kind(kind)) for kind in Kind]],
             sorted(self.fits.by_kind.keys() - self.temperatures.by_kind.keys()),
             sorted(fit.digest for fit in self.fits),
@@ -196,10 +199,12 @@ class Evaluator:
             raise self._no_language_model(f"the classifier {fit}" if fit.question else "it")
         # A fit holds only for the words and the order that it was made with.
         shown = fit.question or self.readouts[fit.inputs[0]].arrange(question)
-        seen = row_hash(state.once(state_digest), shown) in fit.row_hashes
+        seen, state = fit.was_made_from(state, shown), fit.as_trained(state)
         scope = fit.read_scope(self.readouts, shown, state)
         reading = fit.read(self.readouts, shown, state)
-        return QuestionPlan(question, reading, places_in(shown, question), fit, seen, scope)
+        encoder, places = self.readouts.encoder, places_in(shown, question)
+        illegible = bool(scope and encoder and not state.once(encoder.can_read))
+        return QuestionPlan(question, reading, places, fit, seen, scope, illegible)
 
     def _no_language_model(self, what: str) -> ScorerError:
         served = ", ".join(map(str, self.answerable_fits))[:300] or "none"
@@ -215,10 +220,14 @@ class Evaluator:
         if item.fit:
             correction = item.fit.correction
             scores, own_temperature = correction.scores(scores), correction.temperature
-        probabilities = softmax(scores[item.places].tolist(), own_temperature, temperature)
+        ordered = scores[item.places].tolist()
+        probabilities = softmax(ordered, own_temperature, temperature)
         answer = Answer(probabilities, item.reading.label_mass(results))
         if not (fit := item.classifier):
             return answer
-        outside = bool(fit.scope and item.scope and not fit.scope.holds(item.scope.values(results)))
-        unsure = fit.threshold is None or answer.confidence < fit.threshold
+        outside = item.illegible or bool(
+            fit.scope and item.scope and not fit.scope.holds(item.scope.values(results))
+        )
+        # The threshold was set at the fit's own temperature, whatever the request asks for.
+        unsure = fit.is_unsure(Answer(softmax(ordered, own_temperature), 1))
         return replace(answer, needs_review=unsure or outside, out_of_scope=outside)

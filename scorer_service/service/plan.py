@@ -15,6 +15,7 @@ class QuestionPlan(NamedTuple):
     fit: Fit | None = None
     seen_in_fit: bool = False
     scope: Reading | None = None  # The state's vector, if the fit can tell what is out of scope.
+    illegible: bool = False  # To the encoder that gives that vector.
     near_miss: Fit | None = None
 
     @property

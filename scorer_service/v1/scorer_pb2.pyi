@@ -28,6 +28,7 @@ class FitMethod(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FIT_METHOD_HEAD: _ClassVar[FitMethod]
     FIT_METHOD_TYPE_TEMPERATURE: _ClassVar[FitMethod]
     FIT_METHOD_LEAN: _ClassVar[FitMethod]
+    FIT_METHOD_ORDINAL: _ClassVar[FitMethod]
 READOUT_UNSPECIFIED: Readout
 READOUT_PLAIN: Readout
 READOUT_BALANCED: Readout
@@ -45,6 +46,7 @@ FIT_METHOD_TEMPERATURE_AND_BIAS: FitMethod
 FIT_METHOD_HEAD: FitMethod
 FIT_METHOD_TYPE_TEMPERATURE: FitMethod
 FIT_METHOD_LEAN: FitMethod
+FIT_METHOD_ORDINAL: FitMethod
 
 class Content(_message.Message):
     __slots__ = ("text", "json")

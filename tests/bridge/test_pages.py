@@ -15,8 +15,9 @@ from playwright.sync_api import expect, sync_playwright
 from scorer_service.fits.lookup import Fits
 from scorer_service.judging.answers import Answer
 from scorer_service.quality.examples import Example
-from scorer_service.quality.metrics import Outcome, measure
+from scorer_service.quality.metrics import measure
 from scorer_service.quality.report import Report, to_html
+from scorer_service.quality.thresholds import Aim, Outcome
 from tests.bodies import EXAMPLES, TICKET
 from tests.fits.samples import for_type, leaning
 from tests.programs import program
@@ -320,7 +321,7 @@ def test_the_docs_example_names_a_served_classifier(fitted_page, opened_first):
 def test_a_long_url_does_not_widen_the_eval_report(page):
     url = "https://example.test/" + "a" * 300
     question = dataclasses.replace(leaning(names=(url, "b")).question, instructions=url)
-    metrics = measure([Outcome(Example(1, "q", url, question, 1), Answer((0.9, 0.1), 1))], 0.9)
+    metrics = measure([Outcome(Example(1, "q", url, question, 1), Answer((0.9, 0.1), 1))], Aim())
     report = Report(model=url, questions={url: metrics}, left_out_as_training_rows=0, notes=[url])
     page.set_content(to_html(report))
     for width, measured in ((375, "html"), (800, "html, table")):

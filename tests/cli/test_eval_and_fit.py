@@ -18,6 +18,7 @@ from scorer_service.fits.folder import Folder
 from scorer_service.fits.lookup import Fits
 from scorer_service.judging.questions import Request
 from scorer_service.quality.fitting import Fitter
+from scorer_service.quality.thresholds import Aim
 from scorer_service.settings import load_settings
 from scorer_service.tables.table import ReadOptions
 from tests.bodies import NOUL, ROOT, choice
@@ -175,7 +176,7 @@ def test_thin_data_is_reported_and_no_option_becomes_impossible(tmp_path, model)
     labelled, _ = read_labelled(
         write_rows(tmp_path / "rows.jsonl", rows), None, None, ReadOptions()
     )
-    fitter = Fitter(model.evaluator, model.basis, [row.examples[0] for row in labelled], 0.9)
+    fitter = Fitter(model.evaluator, model.basis, [row.examples[0] for row in labelled], Aim())
     [fitted] = asyncio.run(fitter.fit(lambda rows: None))
 
     for words in ("2 rows repeat", "few: too few rows", "no row is labelled fish"):

@@ -10,13 +10,13 @@ import pytest
 from aiohttp import web
 
 from benchmarks.processes import free_port, vllm_server
-from rest_bridge import system_one
 from rest_bridge.listener import listening
 from scorer_service.engine.contract import Prompt
 from scorer_service.engine.vllm import VllmEngine
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Correction, Fit, Method
 from scorer_service.fits.folder import Folder
+from scorer_service.formats import system_one
 from scorer_service.judging.questions import Kind, Option, Question
 from scorer_service.rpc.responses import read_answer
 from scorer_service.service.served_model import load_model

@@ -12,8 +12,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from rest_bridge import system_one as format_
 from scorer_service.errors import ScorerError, SetupError
+from scorer_service.formats import system_one as format_
 from scorer_service.judging.catalogue import ModelTraits, Readouts
 from scorer_service.models.prompt_file import load_template
 from scorer_service.models.source import ModelSource

@@ -6,8 +6,9 @@ from scipy.stats import binomtest
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Kind, Option, Question
 from scorer_service.quality.examples import Example, report_groups
-from scorer_service.quality.metrics import Outcome, _interval, measure
+from scorer_service.quality.metrics import _interval, measure
 from scorer_service.quality.report import Report, findings, to_html
+from scorer_service.quality.thresholds import Aim, Outcome
 
 
 def question(kind, *options, instructions=""):
@@ -26,7 +27,7 @@ def outcomes(asked, *rows):
 
 def test_figures_worked_out_by_hand():
     sure, unsure = ((0.95, 0.05), 0), ((0.35, 0.65), 1)
-    metrics = measure(outcomes(PET, *[sure] * 12, *[unsure] * 4, *[(unsure[0], 0)] * 4), 0.9)
+    metrics = measure(outcomes(PET, *[sure] * 12, *[unsure] * 4, *[(unsure[0], 0)] * 4), Aim())
     assert (metrics.accuracy, metrics.majority_rate, metrics.label_mass) == (0.8, 0.8, 0.5)
     assert metrics.accuracy_interval == pytest.approx((0.584, 0.919), abs=1e-3)
     logs = 12 * math.log(0.95) + 4 * math.log(0.65) + 4 * math.log(0.35)
@@ -40,35 +41,35 @@ def test_figures_worked_out_by_hand():
 def test_the_threshold_is_the_lowest_that_reaches_the_precision():
     sure = [((0.875, 0.125), 0), ((0.125, 0.875), 1)] * 12
     unsure = [((0.625, 0.375), 0), ((0.625, 0.375), 1)] * 8
-    routing = measure(outcomes(PET, *sure, *unsure), 0.9).routing
+    routing = measure(outcomes(PET, *sure, *unsure), Aim()).routing
     assert (routing.threshold, routing.coverage, routing.precision) == (0.75, 0.6, 1)
 
 
 def test_a_guesser_gets_no_threshold_although_a_common_label_reaches_the_precision():
-    metrics = measure(outcomes(PET, *[((0.9, 0.1), 0)] * 95, *[((0.9, 0.1), 1)] * 5), 0.9)
+    metrics = measure(outcomes(PET, *[((0.9, 0.1), 0)] * 95, *[((0.9, 0.1), 1)] * 5), Aim())
     assert (metrics.accuracy, metrics.routing) == (0.95, None)
     assert findings(metrics)[0].endswith("the commonest label, so no threshold is recommended.")
     assert "precision" not in " ".join(findings(metrics))
 
 
 def test_a_good_model_is_not_called_a_guesser_and_a_score_has_an_error():
-    metrics = measure(outcomes(SIZE, *[((0.75, 0.25), 0), ((0.25, 0.75), 1)] * 10), 0.9)
+    metrics = measure(outcomes(SIZE, *[((0.75, 0.25), 0), ((0.25, 0.75), 1)] * 10), Aim())
     assert (metrics.better_than_guessing, metrics.score_mae) == (True, 0.25)
 
 
 def test_a_threshold_for_yes_or_no_is_also_given_as_probabilities():
-    metrics = measure(outcomes(YES_NO, *[((0.75, 0.25), 0), ((0.25, 0.75), 1)] * 10), 0.9)
+    metrics = measure(outcomes(YES_NO, *[((0.75, 0.25), 0), ((0.25, 0.75), 1)] * 10), Aim())
     assert "0.500 (yes is at least 0.7500 or at most 0.2500)" in findings(metrics)[0]
 
 
 def test_a_few_lucky_rows_give_no_threshold():
     rows = outcomes(PET, *[((0.99, 0.01), 0)] * 3, *[((0.4, 0.6), 1), ((0.6, 0.4), 0)] * 30)
-    metrics = measure(rows + outcomes(PET, *[((0.6, 0.4), 1)] * 20), 0.9)
+    metrics = measure(rows + outcomes(PET, *[((0.6, 0.4), 1)] * 20), Aim())
     assert (metrics.better_than_guessing, metrics.routing) == (True, None)
 
 
 def test_the_html_report_keeps_names_as_text_and_loads_nothing():
-    measured = {"<script>": measure(outcomes(PET, ((0.9, 0.1), 1)), 0.9)}
+    measured = {"<script>": measure(outcomes(PET, ((0.9, 0.1), 1)), Aim())}
     html = to_html(Report(model="m", questions=measured, left_out_as_training_rows=0, notes=[]))
     assert html.count("<svg") == 2
     assert "&lt;b&gt;dog" in html
@@ -99,4 +100,4 @@ def test_the_interval_is_scipys(right, rows):
 )
 def test_too_few_rows_are_told_from_a_guesser(cats, dogs, wrong, words):
     rows = [((0.9, 0.1), 0)] * cats + [((0.1, 0.9), 1)] * dogs + [((0.1, 0.9), 0)] * wrong
-    assert words in findings(measure(outcomes(PET, *rows), 0.9))[0]
+    assert words in findings(measure(outcomes(PET, *rows), Aim()))[0]

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, field_validator
 
-from rest_bridge.shapes import (
+from scorer_service.errors import FieldPath, Reason, ScorerError
+from scorer_service.formats.json_bodies import (
     Content,
     Json,
     Shape,
@@ -15,7 +16,6 @@ from rest_bridge.shapes import (
     to_content,
     validate,
 )
-from scorer_service.errors import FieldPath, Reason, ScorerError
 from scorer_service.intake.limits import MAX_LEVELS
 from scorer_service.v1 import scorer_pb2 as pb
 

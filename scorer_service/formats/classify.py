@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
-from rest_bridge import system_one
-from rest_bridge.shapes import Content, Json, Shape, to_content, validate
 from scorer_service.errors import FieldPath
+from scorer_service.formats import system_one
+from scorer_service.formats.json_bodies import Content, Json, Shape, to_content, validate
 from scorer_service.intake.limits import MAX_QUESTIONS
 from scorer_service.v1 import scorer_pb2 as pb
 

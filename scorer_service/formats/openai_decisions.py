@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rest_bridge import decisions
-from rest_bridge.shapes import ContentValue, Json, Shape, to_content, validate
 from scorer_service.errors import FieldPath, ScorerError
+from scorer_service.formats import decisions
+from scorer_service.formats.json_bodies import ContentValue, Json, Shape, to_content, validate
 from scorer_service.intake.limits import MAX_LEVELS
 from scorer_service.v1 import scorer_pb2 as pb
 

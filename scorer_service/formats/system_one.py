@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rest_bridge.shapes import (
+from scorer_service.errors import FieldPath, Problem, Reason, ScorerError
+from scorer_service.formats.json_bodies import (
     Content,
     ContentValue,
     Json,
@@ -16,7 +17,6 @@ from rest_bridge.shapes import (
     to_content,
     validate,
 )
-from scorer_service.errors import FieldPath, Problem, Reason, ScorerError
 from scorer_service.intake.limits import MAX_LEVELS
 from scorer_service.v1 import scorer_pb2 as pb
 

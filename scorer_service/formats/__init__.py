@@ -1,0 +1,1 @@
+"""The JSON formats, and their translation to and from the gRPC messages."""

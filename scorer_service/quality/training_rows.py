@@ -1,0 +1,63 @@
+"""From labelled examples to the rows that each question is fitted on."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from scorer_service.fits.fit import state_digest
+from scorer_service.judging.ordering import places_in
+from scorer_service.judging.questions import Question
+from scorer_service.judging.state_text import key_order, with_keys_in
+from scorer_service.quality.copies import Copies, find_copies
+from scorer_service.quality.examples import Example, option_names
+
+LISTED_DISAGREEMENTS = 10
+
+
+class TrainingRows(NamedTuple):
+    examples: list[Example]  # One for each state, with its keys and the options in one order.
+    key_order: tuple[str, ...]
+    copies: Copies
+    notes: list[str]
+
+
+def training_rows(group: Sequence[Example], asked: Question) -> TrainingRows:
+    """`group` has one question, which `asked` has with its options as they will be shown."""
+    order = key_order([example.state for example in group])
+    same = defaultdict[str, list[Example]](list)
+    for example in group:
+        state = with_keys_in(order, example.state)
+        label = places_in(asked, example.question)[example.label]
+        same[state_digest(state)].append(example._replace(state=state, question=asked, label=label))
+    examples = [repeats[-1] for repeats in same.values()]
+    copies = find_copies([example.state for example in examples])
+    near = defaultdict[int, list[Example]](list)
+    for number, repeats in zip(copies.groups.tolist(), same.values(), strict=True):
+        near[number] += repeats
+
+    name, notes = group[0].name, []
+    if repeated := len(group) - len(examples):
+        notes.append(f"{name}: {repeated} rows repeat a text; its last label was used.")
+    if copied := len(examples) - len(near):
+        notes.append(
+            f"{name}: {copied} rows are near copies of others. All were learned from, but the "
+            "figures count each such set once."
+        )
+    return TrainingRows(examples, order, copies, notes + _disagreements(near.values()))
+
+
+def _disagreements(sets: Iterable[list[Example]]) -> list[str]:
+    found = [rows for rows in sets if len({example.label for example in rows}) > 1]
+    notes = []
+    for rows in found[:LISTED_DISAGREEMENTS]:
+        names, places = option_names(rows[0].question), defaultdict[int, list[str]](list)
+        for example in rows:
+            places[example.label].append(example.place)
+        listed = (f"{names[label]} on {', '.join(lines[:20])}" for label, lines in places.items())
+        notes.append(
+            f"{rows[0].name}: labels disagree on near or exact copies: {'; '.join(listed)}."
+        )
+    if more := found[LISTED_DISAGREEMENTS:]:
+        places_of_more = ", ".join(rows[-1].place for rows in more[:100])
+        notes.append(f"{more[0][0].name}: they disagree on {len(more)} more: {places_of_more}.")
+    return notes
