@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Sendable = pb.EvaluateRequest | ScorerError
 Send = Callable[[Sendable], Future[Outcome]]
+Work = Callable[["ServedModel"], Coroutine[Any, Any, T]]
 
 # A server of our own has one caller, who can wait.
 NO_DEADLINE_S = 10**6
@@ -87,6 +88,23 @@ class Session:
         """Another session in this process takes over the work."""
         if self._model:
             self._model.rest()
+
+    def run(self, work: Work[T]) -> T:
+        """Run `work(model)` on the loop that serves the model. Ctrl-C cancels it."""
+        running = self.begin(work)
+        try:
+            while not running.done():
+                futures.wait([running], 0.2)  # On Windows, Ctrl-C does not interrupt a wait.
+            return running.result()
+        finally:
+            running.cancel()
+
+    def begin(self, work: Work[T]) -> Future[T]:
+        """`run` without the wait. Cancelling the future cancels the work."""
+        self._require_open()
+        if not self._model:
+            raise SetupError(f"this needs a model in this process, not a target ({self._target})")
+        return self._start(work(self._model))
 
     def models(self) -> pb.ModelsResponse:
         """Also the quick way to learn that the address or the key is wrong."""
