@@ -55,8 +55,8 @@ def serve(
         key = configured or first_start_key(store, settings.data_dir)
         gate = Gate(configured, store, settings.lease_s)
         # Importing makes millions of objects, and searching them for garbage takes seconds.
-        model = without_collecting(lambda: load_model(settings))
-        asyncio.run(_serve(settings, model, gate, key, with_rest=not no_rest))
+        served = without_collecting(lambda: load_model(settings))
+        asyncio.run(_serve(settings, served, gate, key, with_rest=not no_rest))
 
 
 async def _serve(
