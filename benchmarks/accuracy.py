@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
-from scorer_service.cli.labelled import read_labelled
+from scorer_service.api.rows.labelled import read_labelled
 from scorer_service.judging.questions import Kind, Request
 from scorer_service.quality.metrics import measure
 from scorer_service.quality.thresholds import Aim, Outcome

@@ -23,14 +23,14 @@ import psutil
 
 from benchmarks.processes import free_port, scorer_server
 from scorer_service import Scorer
-from scorer_service.cli.files import read_options
-from scorer_service.cli.labelled import read_labelled
+from scorer_service.api.rows.labelled import read_labelled
 from scorer_service.fits.fit import Fit, Method
 from scorer_service.fits.folder import Folder
 from scorer_service.quality import learners, observing, selection
 from scorer_service.quality.examples import Example, option_names
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import load_settings
+from scorer_service.tables.table import ReadOptions
 
 NAME, CREDIT = "measured", 10**9
 
@@ -88,9 +88,7 @@ def ask_peer(peer: Any, texts: list[str], labels: list[str] | None = None) -> An
 
 
 def compare(arguments: argparse.Namespace, folder: Path, peer: Any) -> None:
-    read = read_labelled(
-        arguments.labelled, None, None, read_options("utf-8", None, None, None, None)
-    )
+    read = read_labelled(arguments.labelled, None, None, ReadOptions())
     examples = [row.examples[0] for row in read[0]]
     train, test = examples[::2], examples[1::2]
     texts = pd.read_csv(arguments.texts).iloc[:, 0].drop_duplicates().to_frame("text")

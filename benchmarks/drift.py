@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scorer_service.cli.labelled import read_labelled
+from scorer_service.api.rows.labelled import read_labelled
 from scorer_service.quality import observing
 from scorer_service.quality.examples import Example
 from scorer_service.service.served_model import load_model

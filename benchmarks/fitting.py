@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from scorer_service.cli.labelled import read_labelled
+from scorer_service.api.rows.labelled import read_labelled
 from scorer_service.fits.lookup import Fits
 from scorer_service.judging.encoder import Encoder, vector_of
 from scorer_service.judging.reading import Floats, Results

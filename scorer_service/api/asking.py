@@ -32,11 +32,7 @@ class Asking:
             self.questions = self._format.to_rpc(body | {"state": ""}).questions
 
     def request(self, state: object) -> pb.EvaluateRequest:
-        if not isinstance(state, str | dict | list):
-            problem = f"must be a string, a dict or a list, not {type(state).__name__}"
-            raise ScorerError(Reason.INVALID_REQUEST, problem, "state")
-        with _as_json("state"):
-            return pb.EvaluateRequest(state=to_content(state), questions=self.questions)
+        return pb.EvaluateRequest(state=state_content(state), questions=self.questions)
 
     def request_or_error(self, state: object) -> pb.EvaluateRequest | ScorerError:
         try:
@@ -58,6 +54,14 @@ class Asking:
         response: Any = self._format.from_rpc({}, outcome)
         answers: Answers = response.answers
         return answers
+
+
+def state_content(state: object) -> pb.Content:
+    if not isinstance(state, str | dict | list):
+        problem = f"must be a string, a dict or a list, not {type(state).__name__}"
+        raise ScorerError(Reason.INVALID_REQUEST, problem, "state")
+    with _as_json("state"):
+        return to_content(state) or pb.Content()
 
 
 def warn(notes: Iterable[str]) -> None:

@@ -21,9 +21,11 @@ from scorer_service.api.answer_columns import (
     probability_column,
 )
 from scorer_service.api.asking import Asking
+from scorer_service.api.rows.output import check_added, check_out
+from scorer_service.api.rows.questions import load_questions
 from scorer_service.api.session import Session
 from scorer_service.atomic_file import replacing
-from scorer_service.cli import files
+from scorer_service.cli import options
 from scorer_service.cli.batch_progress import SavedProgress
 from scorer_service.cli.common import ModelOption, connected
 from scorer_service.cli.terminal import print_lines, progress
@@ -35,6 +37,7 @@ from scorer_service.tables import writer
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import (
     PARQUET,
+    ReadOptions,
     Row,
     Table,
     Unreadable,
@@ -49,11 +52,12 @@ TEXTS = "texts (the rows, or --column)"
 FINGERPRINTS = "model weights or settings"
 
 
+@options.reads_files
 def batch(
-    rows: Annotated[Path, typer.Argument(exists=True, help=files.ROWS_HELP)],
-    out: Annotated[Path, typer.Option(help=files.OUT_HELP)],
+    rows: Annotated[Path, typer.Argument(exists=True, help=options.ROWS_HELP)],
+    out: Annotated[Path, typer.Option(help=options.OUT_HELP)],
     questions: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help=files.QUESTIONS_HELP)
+        Path | None, typer.Option(exists=True, dir_okay=False, help=options.QUESTIONS_HELP)
     ] = None,
     classifier: Annotated[
         list[str] | None,
@@ -61,7 +65,7 @@ def batch(
             metavar="NAME[@VERSION]", help="Ask this in place of --questions. Repeat it for more."
         ),
     ] = None,
-    column: files.ColumnOption = None,
+    column: options.ColumnOption = None,
     review_below: Annotated[
         float | None, typer.Option(min=0, max=1, help="Flag rows with a confidence under this.")
     ] = None,
@@ -69,13 +73,6 @@ def batch(
         bool, typer.Option("--probabilities", help="Add a column for each option's probability.")
     ] = False,
     model: ModelOption = None,
-    encoding: files.EncodingOption = "utf-8",
-    delimiter: files.DelimiterOption = None,
-    sheet: files.SheetOption = None,
-    header_line: files.HeaderLineOption = None,
-    no_header: files.NoHeaderOption = False,
-    skip_rows: files.SkipRowsOption = 0,
-    quotes: files.QuotesOption = None,
     keep_unverified: Annotated[
         bool,
         typer.Option("--keep-unverified", help="Resume with saved answers of an unknown model."),
@@ -86,20 +83,19 @@ def batch(
             "--keep-other-model", help="Resume although the model or its settings differ."
         ),
     ] = False,
+    *,
+    reading: ReadOptions,
 ) -> None:
     """Answer the questions for every row of a file. Run it again to resume after a stop.
 
     Asks the server at SCORER_TARGET if that is set and --model is not; else loads the model.
     """
-    files.check_out(out, rows)
+    check_out(out, rows)
     settings = load_settings(model=model)
-    options = files.read_options(
-        encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
-    )
     if bool(questions) == bool(classifier):
         raise SetupError("pass either --questions FILE or --classifier NAME")
-    asked = files.load_questions(questions) if questions else classifier or []
-    table = open_table(rows, options, [column] if column else [])
+    asked = load_questions(questions) if questions else classifier or []
+    table = open_table(rows, reading, [column] if column else [])
     job = _Job(
         table,
         table.column(column) if column else None,
@@ -108,7 +104,7 @@ def batch(
         probabilities,
     )
     last = ({} if review_below is None else {REVIEW: bool}) | {ERROR: str}
-    files.check_added(table, job.added | job.option_columns(table.titles) | last, out)
+    check_added(table, job.added | job.option_columns(table.titles) | last, out)
     total, digest = job.survey()
     print_lines(table.notes([] if column else table.titles))
 
@@ -133,7 +129,7 @@ def batch(
         writer.check_width(out, len(table.copied_titles) + len(added := job.added | last))
         with replacing(out) as draft:
             writer.write_table(draft, job.results(saved, review_below, counts), table, added)
-            files.check_out(out, rows)
+            check_out(out, rows)
         first_error, finished = saved.first(ERROR), not saved.count(worth_retrying=True)
     except BaseException:
         if saved.count():

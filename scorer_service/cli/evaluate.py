@@ -7,11 +7,12 @@ from typing import Annotated, NamedTuple
 import typer
 
 from scorer_service.api.answer_columns import near_misses
+from scorer_service.api.rows.labelled import LabelledRow, read_labelled
+from scorer_service.api.rows.questions import load_questions
 from scorer_service.api.session import Session
 from scorer_service.atomic_file import replacing
-from scorer_service.cli import files, labelled
+from scorer_service.cli import options
 from scorer_service.cli.common import ModelOption, connected
-from scorer_service.cli.labelled import LabelledRow
 from scorer_service.cli.terminal import print_lines, print_table, progress
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.answers import Answer
@@ -25,6 +26,7 @@ from scorer_service.quality.report import Report, Rival
 from scorer_service.quality.thresholds import Aim, Outcome
 from scorer_service.rpc.responses import read_answer
 from scorer_service.settings import Settings, load_settings
+from scorer_service.tables.table import ReadOptions
 from scorer_service.v1 import scorer_pb2 as pb
 
 LISTED_WRONG_ROWS = 10
@@ -41,14 +43,15 @@ class _Run(NamedTuple):
     unseen: dict[Place, Outcome]  # Without the rows that its fits were made from.
 
 
+@options.reads_files
 def evaluate(
-    data: Annotated[Path, typer.Argument(exists=True, help=labelled.DATA_HELP)],
-    questions: labelled.QuestionsOption = None,
-    column: files.ColumnOption = None,
-    corrected: labelled.CorrectedOption = False,
-    whole_row: labelled.WholeRowOption = False,
-    first_level: labelled.FirstLevelOption = None,
-    precision: labelled.PrecisionOption = 0.9,
+    data: Annotated[Path, typer.Argument(exists=True, help=options.DATA_HELP)],
+    questions: options.QuestionsOption = None,
+    column: options.ColumnOption = None,
+    corrected: options.CorrectedOption = False,
+    whole_row: options.WholeRowOption = False,
+    first_level: options.FirstLevelOption = None,
+    precision: options.PrecisionOption = 0.9,
     classifier: Annotated[
         str | None, typer.Option(metavar="NAME[@VERSION]", help="Have this classifier answer.")
     ] = None,
@@ -69,13 +72,8 @@ def evaluate(
         Path | None, typer.Option(dir_okay=False, help="Also write a report with plots here.")
     ] = None,
     model: ModelOption = None,
-    encoding: files.EncodingOption = "utf-8",
-    delimiter: files.DelimiterOption = None,
-    sheet: files.SheetOption = None,
-    header_line: files.HeaderLineOption = None,
-    quotes: files.QuotesOption = None,
-    no_header: files.NoHeaderOption = False,
-    skip_rows: files.SkipRowsOption = 0,
+    *,
+    reading: ReadOptions,
 ) -> None:
     """Measure answers against your labels, find a threshold, or compare two ways of asking.
 
@@ -89,12 +87,7 @@ def evaluate(
         raise SetupError(
             "a classifier has its own question and model; pass --against-classifier alone"
         )
-    options = files.read_options(
-        encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
-    )
-    rows, notes = labelled.read_labelled(
-        data, questions, column, options, first_level, corrected, whole_row
-    )
+    rows, notes = read_labelled(data, questions, column, reading, first_level, corrected, whole_row)
     other_rows = _reworded(rows, against_questions) if against_questions else rows
     rival = " with ".join(
         map(str, filter(None, [against_classifier, against_model, against_questions]))
@@ -151,7 +144,7 @@ def _rival(
 
 
 def _reworded(rows: list[LabelledRow], path: Path) -> list[LabelledRow]:
-    message, request = files.checked_request("", files.load_questions(path), str(path))
+    message, request = files.checked_request("", load_questions(path), str(path))
     by_id = {
         sent.id: (sent, q) for sent, q in zip(message.questions, request.questions, strict=True)
     }

@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
-from scorer_service.cli import files, labelled
+from scorer_service.api.rows.labelled import read_labelled
+from scorer_service.api.rows.questions import load_questions
+from scorer_service.api.rows.unlabelled import read_unlabelled
+from scorer_service.cli import options
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.terminal import print_lines, print_table, progress
-from scorer_service.cli.unlabelled import read_unlabelled
 from scorer_service.errors import SetupError
 from scorer_service.fits.folder import Folder
 from scorer_service.fits.lookup import Fits
@@ -22,24 +24,26 @@ from scorer_service.quality.result_cache import CachedEngine
 from scorer_service.quality.thresholds import Aim
 from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import load_settings
+from scorer_service.tables.table import ReadOptions
 
 MOST_UNLABELLED_ROWS = 1000
 
 
+@options.reads_files
 def fit(
-    data: Annotated[list[Path], typer.Argument(exists=True, help=labelled.DATA_HELP)],
+    data: Annotated[list[Path], typer.Argument(exists=True, help=options.DATA_HELP)],
     out: Annotated[
         Path, typer.Option(metavar="DIR", file_okay=False, help="The folder of classifiers.")
     ],
-    questions: labelled.QuestionsOption = None,
+    questions: options.QuestionsOption = None,
     name: Annotated[
         str | None, typer.Option(help="The classifier's name.", show_default="the question's id")
     ] = None,
-    column: files.ColumnOption = None,
-    corrected: labelled.CorrectedOption = False,
-    whole_row: labelled.WholeRowOption = False,
-    first_level: labelled.FirstLevelOption = None,
-    precision: labelled.PrecisionOption = 0.9,
+    column: options.ColumnOption = None,
+    corrected: options.CorrectedOption = False,
+    whole_row: options.WholeRowOption = False,
+    first_level: options.FirstLevelOption = None,
+    precision: options.PrecisionOption = 0.9,
     equally_common: Annotated[
         bool,
         typer.Option(
@@ -57,33 +61,26 @@ def fit(
         ),
     ] = False,
     model: ModelOption = None,
-    encoding: files.EncodingOption = "utf-8",
-    delimiter: files.DelimiterOption = None,
-    sheet: files.SheetOption = None,
-    header_line: files.HeaderLineOption = None,
-    quotes: files.QuotesOption = None,
-    no_header: files.NoHeaderOption = False,
-    skip_rows: files.SkipRowsOption = 0,
+    *,
+    reading: ReadOptions,
 ) -> None:
     """Learn from your labels, and add a version of a classifier. Serve it with SCORER_FITS=DIR."""
     settings = load_settings(model=model).model_copy(update={"fits": out})
     if not settings.has_language_model:
         raise SetupError("fit needs a language model; set SCORER_MODEL or --model to one")
-    options = files.read_options(
-        encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
-    )
     if equally_common and (not questions or type_temperature):
         raise SetupError("--equally-common needs --questions FILE, and no --type-temperature")
     examples: list[Example] = []
     notes: list[str] = []
     for path in data:
         if equally_common and questions:
-            asked = files.load_questions(questions)
-            texts = read_unlabelled(path, asked, column, options, MOST_UNLABELLED_ROWS)[1]
+            asked = load_questions(questions)
+            texts, said = read_unlabelled(path, asked, column, reading, MOST_UNLABELLED_ROWS)
+            notes += said
             examples += [example for row in texts for example in row.examples]
         else:
-            read = labelled.read_labelled(
-                path, questions, column, options, first_level, corrected, whole_row
+            read = read_labelled(
+                path, questions, column, reading, first_level, corrected, whole_row
             )
             examples += [example for row in read[0] for example in row.examples]
             notes += read[1]

@@ -10,11 +10,13 @@ import numpy as np
 import typer
 
 from scorer_service.api.answer_columns import PARTS, answer_column
+from scorer_service.api.rows.output import check_added, check_out
+from scorer_service.api.rows.questions import load_questions
+from scorer_service.api.rows.unlabelled import UnlabelledRow, read_unlabelled
 from scorer_service.atomic_file import replacing
-from scorer_service.cli import files
+from scorer_service.cli import options
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.terminal import print_lines, progress
-from scorer_service.cli.unlabelled import UnlabelledRow, read_unlabelled
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import row_hash, state_digest
 from scorer_service.judging.answers import Answer
@@ -27,41 +29,35 @@ from scorer_service.service.needs import Needs
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import load_settings
 from scorer_service.tables import writer
+from scorer_service.tables.table import ReadOptions
 
 # A random part of a larger file is enough to choose from.
 POOL_FOR_EACH, SMALLEST_POOL = 20, 5000
 
 
+@options.reads_files
 def sample(
-    source: Annotated[Path, typer.Argument(metavar="ROWS", exists=True, help=files.ROWS_HELP)],
+    source: Annotated[Path, typer.Argument(metavar="ROWS", exists=True, help=options.ROWS_HELP)],
     questions: Annotated[
-        Path, typer.Option(exists=True, dir_okay=False, help=files.QUESTIONS_HELP)
+        Path, typer.Option(exists=True, dir_okay=False, help=options.QUESTIONS_HELP)
     ],
-    out: Annotated[Path, typer.Option(help=files.OUT_HELP)],
+    out: Annotated[Path, typer.Option(help=options.OUT_HELP)],
     rows: Annotated[int, typer.Option(min=1, metavar="N", help="How many to pick.")] = 100,
-    column: files.ColumnOption = None,
+    column: options.ColumnOption = None,
     model: ModelOption = None,
-    encoding: files.EncodingOption = "utf-8",
-    delimiter: files.DelimiterOption = None,
-    sheet: files.SheetOption = None,
-    header_line: files.HeaderLineOption = None,
-    quotes: files.QuotesOption = None,
-    no_header: files.NoHeaderOption = False,
-    skip_rows: files.SkipRowsOption = 0,
+    *,
+    reading: ReadOptions,
 ) -> None:
     """Pick the rows that are most worth labelling, each with a suggested answer to correct.
 
     It picks varied rows or, once SCORER_FITS has a classifier for the question, doubtful ones.
     """
-    files.check_out(out, source)
-    settings, asked = load_settings(model=model), files.load_questions(questions)
-    options = files.read_options(
-        encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows
-    )
+    check_out(out, source)
+    settings, asked = load_settings(model=model), load_questions(questions)
     most = max(rows * POOL_FOR_EACH, SMALLEST_POOL)
-    table, pool = read_unlabelled(source, asked, column, options, most)
+    table, pool = read_unlabelled(source, asked, column, reading, most)
     added = {f"{id_}_{part}": PARTS[part] for id_ in asked for part in ("answer", "confidence")}
-    files.check_added(table, added, out)
+    check_added(table, added, out)
     needed = Needs(settings).language_model(example.question for example in pool[0].examples)
     served = load_model(settings, needed)
 
@@ -79,7 +75,7 @@ def sample(
     )
     with replacing(out) as draft:
         writer.write_table(draft, cells, table, added)
-        files.check_out(out, source)
+        check_out(out, source)
     fitting = shlex.join(
         ["scorer", "fit", "--corrected", *(["--column", column] if column else [])]
     )

@@ -25,6 +25,7 @@ class Label(NamedTuple):
     value: object  # As the file has it.
     in_table: bool
     classes: Sequence[str] = ()  # If the file holds a number, the names that it gives to numbers.
+    unit: str = "line"  # What `line` counts.
 
     def refused(self, reason: str) -> ValueError:
         shown = str(self.value)[:60]
@@ -34,7 +35,7 @@ class Label(NamedTuple):
                 f". The file's Hugging Face metadata names its numbers {names}. Ask a choice with "
                 "those options or a score with those levels, or rename the classes"
             )
-        return ValueError(f"line {self.line}: {self.name}: the label {shown!r} {reason}")
+        return ValueError(f"{self.unit} {self.line}: {self.name}: the label {shown!r} {reason}")
 
 
 class _Numbering(enum.Enum):
@@ -129,7 +130,7 @@ def _read_numbers(labels: list[Label], candidates: _Candidates) -> tuple[_Number
     if not readings:
         numbering, last = max(misfits.items(), key=lambda misfit: misfit[1].line)
         others = "".join(
-            f"; {other}, line {label.line}'s {str(label.value)[:60]!r} is none"
+            f"; {other}, {label.unit} {label.line}'s {str(label.value)[:60]!r} is none"
             for other, label in misfits.items()
             if other is not numbering
         )

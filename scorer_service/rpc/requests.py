@@ -35,7 +35,7 @@ def read_request(message: pb.EvaluateRequest) -> Request:
     _check_count(message.questions, "questions", "questions", limits.MAX_QUESTIONS)
     _check_unique((question.id for question in message.questions), "questions[{}].id")
     return Request(
-        _required_text(message.state, "state"),
+        read_state(message.state),
         tuple(read_question(q, f"questions[{index}]") for index, q in enumerate(message.questions)),
         temperature,
         message.max_request_tokens or None,
@@ -43,6 +43,10 @@ def read_request(message: pb.EvaluateRequest) -> Request:
         _readout(message),
         tuple(question.id for question in message.questions),
     )
+
+
+def read_state(content: pb.Content) -> str:
+    return _required_text(content, "state")
 
 
 def _readout(message: pb.EvaluateRequest) -> str | None:

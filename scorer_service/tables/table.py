@@ -90,10 +90,14 @@ class Table:
     warnings: Sequence[str] = ()
     # A pandas index with no column or no name. It is copied, but is no part of the text.
     index_titles: Mapping[str, str] = field(default_factory=dict)
+    unit: str = "line"  # What a row's `line` counts: for a frame, "row".
 
     @property
     def copied_titles(self) -> dict[str, str]:
         return {**self.titles, **self.index_titles}
+
+    def place(self, line: int) -> str:
+        return f"line {line} of {self.path.name}" if self.unit == "line" else f"row {line}"
 
     def notes(self, text_columns: Collection[str]) -> list[str]:
         """What was assumed in reading it, for the user to check."""

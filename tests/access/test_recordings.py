@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 from scorer_service.access import gate, recordings, schema
-from scorer_service.cli.labelled import read_labelled
+from scorer_service.api.rows.labelled import read_labelled
 from scorer_service.tables.table import ReadOptions
 from tests.bodies import TICKET, rpc
 from tests.servers import bearer, eventually

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
+from scorer_service.api.rows.labelled import read_labelled
 from scorer_service.api.session import Session
 from scorer_service.cli import evaluate
-from scorer_service.cli.labelled import read_labelled
 from scorer_service.errors import SetupError
 from scorer_service.settings import load_settings
 from scorer_service.tables.table import ReadOptions

@@ -8,8 +8,8 @@ import re
 import numpy as np
 import pytest
 
+from scorer_service.api.rows.labelled import read_labelled
 from scorer_service.cli import fit as fit_command
-from scorer_service.cli.labelled import read_labelled
 from scorer_service.fits.folder import Folder
 from scorer_service.fits.lookup import Fits
 from scorer_service.judging.questions import Request

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from scorer_service.cli.labelled import read_labelled
+from scorer_service.api.rows.labelled import read_labelled
 from scorer_service.errors import SetupError
 from scorer_service.tables.table import ReadOptions
 from tests.bodies import NOUL, choice

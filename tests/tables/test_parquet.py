@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from scorer_service.cli.labelled import read_labelled
-from scorer_service.cli.unlabelled import read_unlabelled
+from scorer_service.api.rows.labelled import read_labelled
+from scorer_service.api.rows.unlabelled import read_unlabelled
 from scorer_service.errors import SetupError
 from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import ReadOptions, cell_text, problem_of, state_of
@@ -165,6 +165,6 @@ def test_memory_does_not_grow_with_the_file_or_its_row_groups(tmp_path, group_ro
             yield row, {"n": 1}
 
     write_table(tmp_path / "b.parquet", rows(), table, {"n": int})
-    _, kept = read_unlabelled(path, {"q": NOUL}, "text", ReadOptions(), most=30)
+    kept, _ = read_unlabelled(path, {"q": NOUL}, "text", ReadOptions(), most=30)
     assert (len(held), len(kept)) == (1000, 30)
     assert max(*held, pa.total_allocated_bytes() - before) < 32 * 2**20

@@ -1,0 +1,1 @@
+"""Rows and questions, from the files and frames that users have."""

@@ -1,0 +1,150 @@
+"""Reads the labelled files and frames that `evaluate` and `fit` take."""
+
+import functools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scorer_service.api.answer_columns import answer_column
+from scorer_service.api.rows.entries import LABEL_COLUMN, Entry, table_entries
+from scorer_service.api.rows.questions import check_questions, check_state, load_questions
+from scorer_service.errors import SetupError
+from scorer_service.quality.examples import Example
+from scorer_service.quality.labels import Label, read_labels, sole_label
+from scorer_service.tables.reader import open_table
+from scorer_service.tables.table import (
+    JSON_LINES,
+    ClassName,
+    ReadOptions,
+    Table,
+    is_blank,
+    problem_of,
+)
+from scorer_service.v1 import scorer_pb2 as pb
+
+
+class LabelledRow(NamedTuple):
+    state: pb.Content
+    sent: list[pb.Question]  # Only those that have a label. Rows share them.
+    examples: list[Example]
+
+    @property
+    def request(self) -> pb.EvaluateRequest:
+        return pb.EvaluateRequest(state=self.state, questions=self.sent)
+
+
+def read_labelled(
+    path: Path,
+    questions: Path | None,
+    column: str | None,
+    options: ReadOptions,
+    first_level: int | None = None,
+    corrected: bool = False,
+    whole_row: bool = False,
+) -> tuple[list[LabelledRow], list[str]]:
+    """Return the rows, and notes on what was skipped."""
+    notes: list[str] = []
+    if questions:
+        asked = check_questions(load_questions(questions))
+        known = [*asked, *[LABEL_COLUMN] * (len(asked) == 1), *([column] if column else [])]
+        table = open_table(path, options, [*known, *map(answer_column, asked)])
+        entries = table_entries(table, asked, column, corrected, whole_row, notes)
+    elif path.suffix.lower() in JSON_LINES and not column:
+        entries = _json_entries(table := open_table(path, options))
+    else:
+        raise SetupError(f"{path} is read as a table, so it needs --questions FILE")
+    return _rows(table, entries, first_level, questions is not None, notes)
+
+
+def labelled_in_frame(
+    frame: Any,
+    questions: Mapping[str, Any],
+    column: str | None = None,
+    first_level: int | None = None,
+    corrected: bool = False,
+) -> tuple[list[LabelledRow], list[str]]:
+    """As `read_labelled`, for a pandas or polars frame and a System One `questions` map."""
+    from scorer_service.api.rows.frames import frame_table, with_keywords  # Slow to import.
+
+    if first_level not in (None, 0, 1):
+        raise SetupError("first_level is 0 or 1")
+    if not isinstance(questions, Mapping):
+        raise SetupError("questions must be a dict from each question's id to the question")
+    table, asked, notes = frame_table(frame), check_questions(dict(questions)), list[str]()
+    text = None if column is None else str(column)
+    try:
+        entries = table_entries(table, asked, text, corrected, True, notes)
+        rows, notes = _rows(table, entries, first_level, True, notes)
+    except SetupError as error:
+        raise SetupError(with_keywords(str(error))) from None
+    return rows, list(map(with_keywords, notes))
+
+
+def _rows(
+    table: Table, entries: Iterable[Entry], first_level: int | None, flat: bool, notes: list[str]
+) -> tuple[list[LabelledRow], list[str]]:
+    found: list[tuple[pb.Content, list[pb.Question], str, list[Label]]] = []
+    unlabelled, blank, path, unit = 0, 0, table.path, table.unit
+    unreadable: list[str] = []
+    for line, state, asked, expected, problem in entries:
+        if problem:
+            unreadable.append(f"{unit} {line}: {problem}")
+            continue
+        if state is None:
+            blank += 1
+            continue
+        where = f"{path}: {unit} {line}"
+        content, text = check_state(state, where)
+        if unknown := expected.keys() - asked.keys():
+            raise SetupError(f"{where}: expected has {min(unknown)!r}, which is not a question")
+        kept, labels = [], []
+        for id_, (sent, question) in asked.items():
+            if is_blank(value := sole_label(expected.get(id_))):
+                unlabelled += 1
+                continue
+            kept.append(sent)
+            classes = value.names if isinstance(value, ClassName) else ()
+            labels.append(Label(line, sent.id, question, value, flat, classes, unit))
+        if labels:
+            found.append((content, kept, text, labels))
+    faults = [
+        f"Skipped {len(unreadable)} rows that cannot be read. The first is on {first}."
+        for first in unreadable[:1]
+    ]
+    if not found:
+        raise SetupError(". ".join([f"{path} has no labelled row", *faults]))
+    try:
+        indices, on_scales = read_labels([x for *_, labels in found for x in labels], first_level)
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
+    notes += [*on_scales, *faults]
+    index = iter(indices)
+
+    def example(text: str, label: Label) -> Example:
+        line = label.line
+        return Example(line, label.name, text, label.question, next(index), table.place(line))
+
+    rows = [
+        LabelledRow(content, kept, [example(text, label) for label in labels])
+        for content, kept, text, labels in found
+    ]
+    skipped = {"answers that have no label": unlabelled, "rows that have no text": blank}
+    return rows, notes + [f"Skipped {count} {what}." for what, count in skipped.items() if count]
+
+
+def _json_entries(table: Table) -> Iterator[Entry]:
+    # Most files repeat the same questions on every line.
+    checked = functools.cache(lambda written: check_questions(json.loads(written), where))
+    for line, cells, *_ in table.rows():
+        if problem := problem_of(cells, "state", "questions", "expected"):
+            yield Entry(line, None, {}, {}, problem)
+            continue
+        expected, where = cells.get("expected"), f"{table.path}: line {line}"
+        if not {"state", "questions"} <= cells.keys() or not isinstance(expected, dict):
+            raise SetupError(
+                f"{where} needs state, questions and an object named expected. "
+                "For flat rows, pass --questions FILE"
+            )
+        asked = {} if cells["state"] is None else checked(json.dumps(cells["questions"]))
+        yield Entry(line, cells["state"], asked, expected)

@@ -1,0 +1,1 @@
+"""Whole jobs on many rows. `Scorer` and the commands both call them."""
