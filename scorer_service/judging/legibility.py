@@ -24,8 +24,8 @@ class Legibility:
         split = {span for span, following in itertools.pairwise(spans) if span == following}
         for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
             piece = text[start:stop].strip()
-            whole = (start, stop) not in split and _stands_alone(piece)
-            if token != self._unknown and (len(piece) > 1 or whole):
+            whole = len(piece) > 1 or ((start, stop) not in split and _stands_alone(piece))
+            if token != self._unknown and whole:
                 read.update(range(start, stop))
         counted = [at for at, char in enumerate(text) if unicodedata.category(char)[0] in "LS"]
         return 2 * sum(at in read for at in counted) > len(counted) or not counted

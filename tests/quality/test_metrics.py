@@ -39,8 +39,8 @@ def test_figures_worked_out_by_hand():
 
 
 def test_the_threshold_is_the_lowest_that_reaches_the_precision():
-    sure = [((0.875, 0.125), 0), ((0.125, 0.875), 1)] * 12
-    unsure = [((0.625, 0.375), 0), ((0.625, 0.375), 1)] * 8
+    sure = [((0.875, 0.125), 0), ((0.125, 0.875), 1)] * 24
+    unsure = [((0.625, 0.375), 0), ((0.625, 0.375), 1)] * 16
     routing = measure(outcomes(PET, *sure, *unsure), Aim()).routing
     assert (routing.threshold, routing.coverage, routing.precision) == (0.75, 0.6, 1)
 
@@ -58,8 +58,9 @@ def test_a_good_model_is_not_called_a_guesser_and_a_score_has_an_error():
 
 
 def test_a_threshold_for_yes_or_no_is_also_given_as_probabilities():
-    metrics = measure(outcomes(YES_NO, *[((0.75, 0.25), 0), ((0.25, 0.75), 1)] * 10), Aim())
-    assert "0.500 (yes is at least 0.7500 or at most 0.2500)" in findings(metrics)[0]
+    metrics = measure(outcomes(YES_NO, *[((0.75, 0.25), 0), ((0.25, 0.75), 1)] * 30), Aim())
+    assert "0.500 (yes is at least 0.7500)" in findings(metrics)[0]
+    assert "0.500 (yes is at most 0.2500)" in findings(metrics)[1]
 
 
 def test_a_few_lucky_rows_give_no_threshold():

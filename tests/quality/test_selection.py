@@ -9,7 +9,8 @@ from scorer_service.quality.selection import CANDIDATES, SCORES, Rows, choose, c
 
 def chosen(labels, described=None, **inputs):
     rows = Rows(labels, inputs, 1, described)
-    return choose(rows, [c for c in CANDIDATES if inputs.keys() >= set(c.inputs)])
+    unordered = [c for c in CANDIDATES if c.method is not Method.ORDINAL]
+    return choose(rows, [c for c in unordered if inputs.keys() >= set(c.inputs)])
 
 
 def calibrated(rng, rows, options=3):
@@ -88,3 +89,22 @@ def test_a_type_temperature_must_win_on_other_questions(scales, kept):
         scores, labels = calibrated(rng, 400 if index == 0 else 60, options=2 + index % 2)
         questions.append(Rows(labels, {SCORES: scores * scale}, 1))
     assert (choose_for_type(questions) is not None) is kept
+
+
+def test_a_scale_gets_one_peak_and_lands_nearer_than_a_head():
+    rng = np.random.default_rng(0)
+    level = rng.uniform(-0.5, 4.5, 1120)
+    labels = np.clip(np.rint(level + rng.normal(size=1120) * 0.5), 0, 4).astype(int)
+    features = rng.normal(size=(1120, 60)) + np.outer(level, rng.normal(size=60)) * 0.2
+    inputs = {SCORES: np.zeros((120, 5)), "encoder": features[:120]}
+    rows = Rows(labels[:120], inputs, 1, ordered=True)
+
+    def on_new_rows(*methods):
+        offered = [c for c in CANDIDATES if c.inputs == ("encoder",) and c.method in methods]
+        fit = choose(rows, offered).correction
+        chances = softmax(fit.scores(features[120:]) / fit.temperature, axis=1)
+        return fit.method, chances, np.abs(chances @ np.arange(5) - labels[120:]).mean()
+
+    method, chances, distance = on_new_rows(Method.HEAD, Method.ORDINAL)
+    assert (method, distance < on_new_rows(Method.HEAD)[2]) == (Method.ORDINAL, True)
+    assert (np.diff(np.sign(np.diff(chances))) <= 0).all()
