@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from scorer_service import AsyncScorer, Scorer
-from scorer_service.cli.batch_progress import SavedProgress
+from scorer_service.api.workflows.batch_progress import SavedProgress
 from scorer_service.errors import InvalidRequest, NotFound, SetupError
 from scorer_service.fits.fit import Correction, Method
 from scorer_service.judging.catalogue import ModelTraits, Readouts
