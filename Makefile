@@ -11,7 +11,7 @@ serve: .venv/installed $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.ve
 	exec $(BIN)/scorer serve $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

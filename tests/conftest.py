@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from scorer_service.service.served_model import load_model
 from scorer_service.settings import Settings
 from tests.programs import Postgres
 from tests.servers import MODEL, ScriptedEngine, altered, running
+from tests.tiny_models import save_with_tokenizer
 
 settings.register_profile(
     "seeded",
@@ -44,6 +46,29 @@ def _own_int8_store(tmp_path_factory):
     )
 
 
+# These files take longest. Started last, they would leave one worker busy and the other idle.
+LONG_FILES = (
+    "test_envoy.py",
+    "test_classifier_loop.py",
+    "test_lifecycle.py",
+    "test_tree_matches_reference.py",
+    "test_real_model.py",
+    "test_serve_and_score.py",
+    "test_load_and_faults.py",
+    "test_pages.py",
+    "test_examples.py",
+    "test_python_api.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONG_FILES)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection searches the libraries' millions of objects.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
@@ -69,6 +94,12 @@ def blending(model):
 @pytest.fixture(scope="session")
 def tokenizer():
     return load_tokenizer(MODEL)
+
+
+@pytest.fixture(scope="session")
+def small_checkpoint(tmp_path_factory, tokenizer):
+    """A folder of random weights that load and answer at once, for tests that any model suits."""
+    return save_with_tokenizer(tmp_path_factory.mktemp("checkpoint"), tokenizer)
 
 
 @pytest.fixture(scope="session")

@@ -103,6 +103,15 @@ def tiny_model(family):
     return randomise(AutoModelForCausalLM.from_config(tiny_config(family)))
 
 
+def save_with_tokenizer(folder, tokenizer):
+    config = tiny_config("llama")
+    config.vocab_size = len(tokenizer)
+    torch.manual_seed(1)
+    randomise(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def tree_runner(model, cache_bytes=2**24, device=CPU, kernels=None):
     model = copy.deepcopy(model).to(device)
     speed_up(model)

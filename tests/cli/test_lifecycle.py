@@ -23,7 +23,8 @@ SLOW = system_one(state="zebra " * 1200)
 def test_kill_restart_and_drain(tmp_path):
     key = invoke(tmp_path, "keys", "add", "team", "--credit", 10_000).stdout.strip()
     port = free_port()
-    settings = {"model": MODEL, "grpc_port": port, "lease_s": 1, "metrics_port": 0}
+    settings = {"model": MODEL, "encoder": "none"}
+    settings |= {"grpc_port": port, "lease_s": 1, "metrics_port": 0}
 
     def balance():
         [listed] = json.loads(invoke(tmp_path, "keys", "list", "--json").stdout)
@@ -68,7 +69,7 @@ def test_kill_restart_and_drain(tmp_path):
     assert not any(secret.encode() in written for secret in ("zebra", "Is it late", key))
 
 
-def test_tls_on_both_listeners_and_from_bridge_to_scorer(tmp_path):
+def test_tls_on_both_listeners_and_from_bridge_to_scorer(tmp_path, small_checkpoint):
     authority, files = trustme.CA(), {n: tmp_path / n for n in ("tls_cert", "tls_key", "tls_ca")}
     issued = authority.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(files["tls_cert"])
@@ -82,7 +83,8 @@ def test_tls_on_both_listeners_and_from_bridge_to_scorer(tmp_path):
             url + PATH, json=system_one(), headers=dict(AUTH), verify=trusting, timeout=60
         )
 
-    with started(tmp_path, "serve", model=MODEL, api_key=KEY, **files) as server:
+    settings = {"model": small_checkpoint, "encoder": "none", "api_key": KEY}
+    with started(tmp_path, "serve", **settings, **files) as server:
         assert server.url.startswith("https://")
         assert ask(server.url).status_code == 200
         credentials = grpc.ssl_channel_credentials(files["tls_ca"].read_bytes())

@@ -25,7 +25,8 @@ from tests.programs import program
 from tests.servers import (
     AUTH,
     KEY,
-    MODEL,
+    ScriptedEngine,
+    altered,
     bearer,
     bridge_to,
     clients,
@@ -33,6 +34,7 @@ from tests.servers import (
     failure,
     in_background,
     reason_and_field,
+    running,
 )
 
 PATH = "/v1/systemone"
@@ -129,14 +131,6 @@ def test_grpcurl_finds_the_service_by_reflection(proxy):
     assert json.loads(subprocess.check_output(command))["answers"][0]["yes_no"]["yes"] == 0.5
 
 
-def test_a_20_second_call_succeeds(proxy, replicas):
-    for replica in replicas:
-        replica.engine.delay_s = 20
-    call = proxy.stub.Evaluate.future(rpc(), metadata=AUTH, timeout=60)
-    assert proxy.http.post(PATH, json=system_one()).status_code == 200
-    assert call.result().answers
-
-
 @pytest.mark.parametrize(
     ("reason", "status", "attempts"),
     [(Reason.OUT_OF_MEMORY, 529, 1), (Reason.ENGINE_FAILURE, 500, 1), (Reason.UNAVAILABLE, 503, 3)],
@@ -213,16 +207,37 @@ def test_a_call_that_fails_after_settling_is_charged_once(
     assert int(invoke(tmp_path, "keys", "credit", "t", **store_settings).stdout) == 10**6 - 4 * cost
 
 
+@pytest.fixture(scope="module")
+def slow_calls(model, tmp_path_factory):
+    """A call of 20 seconds in each protocol, through a proxy of their own."""
+    engine = ScriptedEngine()
+    engine.delay_s = 20
+    slow = altered(model, engine=engine)
+    with running(slow) as first, running(slow) as second:
+        ports = [replica.target.split(":")[1] for replica in (first, second)]
+        with proxied(tmp_path_factory.mktemp("slow"), ports) as proxy, ThreadPoolExecutor() as pool:
+            eventually(lambda: proxy.healthy_replicas() == 2)
+            yield (
+                pool.submit(proxy.evaluate, rpc(), timeout=60),
+                pool.submit(proxy.http.post, PATH, json=system_one()),
+            )
+
+
+@pytest.mark.usefixtures("slow_calls")  # Their time passes while this test runs.
 @pytest.mark.parametrize("store_settings", ["postgresql"], indirect=True)
 def test_stopping_freezing_or_killing_a_replica_loses_no_request(
-    tmp_path, store_settings, monkeypatch
+    tmp_path, store_settings, monkeypatch, small_checkpoint
 ):
     key = invoke(tmp_path, "keys", "add", "t", "--credit", 10**9, **store_settings).stdout.strip()
     ports, usages, done = [free_port(), free_port()], [], threading.Event()
-    settings = store_settings | {"model": MODEL, "proxy_secret": SECRET}
+    settings = store_settings | {
+        "model": small_checkpoint,
+        "encoder": "none",
+        "proxy_secret": SECRET,
+    }
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Two replicas share the cores.
 
-    answered = Counter()
+    answered, hurry = Counter(), threading.Event()
 
     def keep_asking(caller):
         while not done.is_set():
@@ -232,9 +247,13 @@ def test_stopping_freezing_or_killing_a_replica_loses_no_request(
                 response = proxy.http.post(PATH, json=system_one(), headers=bearer(key))
                 usages.append(response.raise_for_status().json()["usage"]["input_tokens"])
             answered[caller] += 1
+            hurry.wait(0.5)
 
     def under_load(healthy):
+        """Callers ask without a pause when this returns, so each fault meets calls under way."""
+        hurry.clear()
         eventually(lambda: proxy.healthy_replicas() == healthy, 180)
+        hurry.set()
         wanted = len(usages) + 16
         eventually(lambda: len(usages) > wanted or any(caller.done() for caller in callers), 120)
         assert [caller.exception() for caller in callers if caller.done()] == []
@@ -272,6 +291,12 @@ def test_stopping_freezing_or_killing_a_replica_loses_no_request(
     assert killed.requests_logged
     left = invoke(tmp_path, "keys", "credit", "t", **store_settings).stdout
     assert int(left) == 10**9 - sum(usages)
+
+
+def test_a_20_second_call_succeeds(slow_calls):
+    by_grpc, by_json = (call.result() for call in slow_calls)
+    assert by_grpc.answers
+    assert by_json.status_code == 200
 
 
 def test_a_stream_passes_through_and_outlasts_its_replicas_drain(proxy, replicas):

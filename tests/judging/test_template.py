@@ -47,12 +47,13 @@ def planned(evaluator, body):
     return evaluator.plan(read_request(format_.to_rpc(body)))
 
 
-def test_a_lora_in_its_folder_gives_what_transformers_gives(tmp_path, tokenizer):
+def test_a_lora_in_its_folder_gives_what_transformers_gives(tmp_path, tokenizer, small_checkpoint):
     torch.manual_seed(0)
-    stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    stock = AutoModelForCausalLM.from_pretrained(small_checkpoint, dtype=torch.float32)
     tuned = get_peft_model(stock, LoraConfig(r=2, lora_alpha=1, init_lora_weights=False)).eval()
     tuned.save_pretrained(tmp_path)
-    record = {"model_id": "mine", "checkpoint": MODEL, "recommended_temperatures": {"choice": 2}}
+    record = {"model_id": "mine", "checkpoint": str(small_checkpoint)}
+    record |= {"recommended_temperatures": {"choice": 2}}
     (tmp_path / "necro_adapter.json").write_text(json.dumps(record | {"more": 1}))
     settings = Settings(
         adapter=str(tmp_path), prompt=ROOT / "examples/prompt.json", dtype="float32", device="cpu"

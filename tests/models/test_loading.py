@@ -28,6 +28,7 @@ from tests.tiny_models import (
     randomise,
     reference_runner,
     run_job,
+    save_with_tokenizer,
     tiny_config,
     tiny_model,
     tree_runner,
@@ -176,10 +177,7 @@ def test_fp8_weights_load_with_their_scales(tmp_path):
 def test_a_template_can_be_supplied_to_a_model_that_ships_none(tmp_path, tokenizer):
     bare = copy.deepcopy(tokenizer)
     bare.chat_template = None
-    bare.save_pretrained(tmp_path)
-    config = tiny_config("llama")
-    config.vocab_size = len(tokenizer)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    save_with_tokenizer(tmp_path, bare)
     with pytest.raises(SetupError, match="SCORER_CHAT_TEMPLATE"):
         load_model(Settings(model=str(tmp_path)))
     (template := tmp_path / "mine.txt").write_text("Hark!" + tokenizer.chat_template, "utf-8-sig")
