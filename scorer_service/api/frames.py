@@ -10,15 +10,15 @@ from tqdm import tqdm
 
 from scorer_service.api.answer_columns import ERROR, ROW_FAULTS, cells_for, columns_for, near_misses
 from scorer_service.api.asking import Asking, warn
+from scorer_service.api.rows.frames import BLOCK_ROWS, plain_cells
 from scorer_service.api.session import Session
 from scorer_service.client.retries import Outcome
 from scorer_service.errors import Reason, ScorerError, SetupError
-from scorer_service.tables.table import Unreadable, plain_cell, problem_of, state_of
+from scorer_service.tables.table import problem_of, state_of
 from scorer_service.v1 import scorer_pb2 as pb
 
 TYPES: dict[type, Any] = {str: nw.String, float: nw.Float64, int: nw.Int64, bool: nw.Boolean}
 PANDAS_NULLABLE = {int: "Int64", bool: "boolean"}  # Its usual types for these cannot be empty.
-BLOCK_ROWS = 256
 
 
 class Labelling:
@@ -81,7 +81,7 @@ class Labelling:
     def _requests(self) -> Iterator[pb.EvaluateRequest | ScorerError]:
         columns = [self._rows.get_column(name) for name in self._read]
         for start in range(0, len(self._rows), BLOCK_ROWS):
-            block = (_plain_cells(column[start : start + BLOCK_ROWS]) for column in columns)
+            block = (plain_cells(column[start : start + BLOCK_ROWS]) for column in columns)
             for cells in zip(*block, strict=True):
                 if self._fatal or self._stop.done():
                     return
@@ -132,15 +132,3 @@ class Labelling:
             series = pandas.Series(values, dtype=PANDAS_NULLABLE[kind], name=name)
             return nw.from_native(series, series_only=True)
         return nw.new_series(name, values, TYPES[kind], backend=backend)
-
-
-def _plain_cells(column: Any) -> list[object]:
-    """A frame can hold values that Python cannot, such as a date in the year 10183."""
-    try:
-        values = zip(column, column.is_null(), strict=True)
-        return [None if is_null else plain_cell(value) for value, is_null in values]
-    except BaseException as error:  # A panic in polars is no Exception.
-        if half := len(column) // 2:
-            return _plain_cells(column[:half]) + _plain_cells(column[half:])
-        cause = f"{type(error).__name__}: {str(error)[:100]}"
-        return [Unreadable("", f"the cell in {column.name!r} cannot be read: {cause}")]

@@ -126,7 +126,8 @@ def test_the_encoder_leaves_label_mass_alone_and_named_readouts_without_it(blend
             [ours], [theirs] = (service.evaluate(request).answers for service in (blended, alone))
             assert (ours.readout, ours.used_encoder) == (getattr(pb, readout), "NAMES" in readout)
             assert ours.label_mass == pytest.approx(theirs.label_mass, abs=1e-5)
-    assert altered(blending, readout="plain").fingerprint != model.fingerprint
+    assert altered(blending, readout="plain").fingerprint == model.fingerprint
+    assert altered(model, readout="auto").fingerprint != blending.fingerprint
 
 
 def test_the_encoder_gives_what_transformers_gives_and_cuts_no_text(blending):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from scorer_service.api.answer_columns import ERROR
 from scorer_service.api.asking import Asking, Questions
+from scorer_service.api.progress import Advance
 from scorer_service.api.rows.output import check_out
-from scorer_service.api.sessions import session_for
+from scorer_service.api.sessions import connected
 from scorer_service.api.workflows import batch_resume
 from scorer_service.api.workflows.batch_answering import AnswerRows, PendingRows, answer_with_model
 from scorer_service.api.workflows.batch_output import BatchOutput
@@ -20,7 +21,7 @@ from scorer_service.tables.reader import open_table
 from scorer_service.tables.table import ReadOptions
 
 # From the number of all rows and of those done, to a function that counts more as done.
-ProgressBar = Callable[[int, int], contextlib.AbstractContextManager[Callable[[int], None]]]
+ProgressBar = Callable[[int, int], contextlib.AbstractContextManager[Advance]]
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def label_file(
         show_notes(batch_resume.admit_unverified(saved, job.keep_unverified))
         if any(saved.get(row.line) is None for row in table.rows()):
             with (
-                contextlib.closing(session_for(settings, rows.questions)) as session,
+                connected(settings, rows.questions) as session,
                 batch_resume.same_model(session, saved, job.keep_other_model),
                 progress(survey.rows, saved.count()) as advance,
             ):

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from scorer_service.api.answer_columns import ERROR, ROW_FAULTS, cells_for, near_misses
+from scorer_service.api.progress import Advance
 from scorer_service.api.session import Session
 from scorer_service.api.workflows.batch_progress import SavedProgress
 from scorer_service.api.workflows.batch_rows import BatchRows
@@ -37,7 +38,7 @@ class PendingRows:
         rows: BatchRows,
         saved: SavedProgress,
         probabilities: bool,
-        advance: Callable[[int], None],
+        advance: Advance,
     ) -> None:
         self._rows = rows
         self._saved = saved
