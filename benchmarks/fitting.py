@@ -22,7 +22,7 @@ from scorer_service.quality import observing
 from scorer_service.quality.examples import Example
 from scorer_service.quality.fitting import Fitter
 from scorer_service.quality.metrics import measure
-from scorer_service.quality.result_cache import CachedEngine
+from scorer_service.quality.result_cache import FILE, CachedEngine, ResultCache
 from scorer_service.quality.thresholds import Aim, Outcome
 from scorer_service.service.served_model import ServedModel, load_model
 from scorer_service.settings import load_settings
@@ -80,6 +80,6 @@ if __name__ == "__main__":
     given = parser.parse_args()
     served = load_model(load_settings(model=given.model))
     if given.cache:
-        engine = served.evaluator.engine
-        served.evaluator.engine = CachedEngine(engine, served.engine_digest, given.cache)
+        engine, cache = served.evaluator.engine, ResultCache(given.cache / FILE)
+        served.evaluator.engine = CachedEngine(engine, served.engine_digest, cache)
     asyncio.run(main(served, load_encoder(PEER, torch.device("cpu"), None, caches=False), given))

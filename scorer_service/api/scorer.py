@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from scorer_service.api.asking import Answers, Asking, Questions, State
 from scorer_service.api.session import Session
@@ -14,6 +15,10 @@ from scorer_service.client.retries import Outcome
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.settings import Settings, load_settings
 from scorer_service.v1 import scorer_pb2 as pb
+
+if TYPE_CHECKING:
+    from scorer_service.api.workflows.evaluate import Evaluation
+    from scorer_service.api.workflows.fit_results import FitResults
 
 Frame = TypeVar("Frame")
 T = TypeVar("T")
@@ -90,6 +95,74 @@ class Scorer:
             work.result()
         return cast(Frame, labelling.result())
 
+    def fit(
+        self,
+        frame: Any,
+        questions: Mapping[str, Any],
+        column: str | None = None,
+        *,
+        name: str | None = None,
+        precision: float = 0.9,
+        recall: float | None = None,
+        within: int = 0,
+        live: bool = True,
+        corrected: bool = False,
+        first_level: int | None = None,
+        progress: bool = True,
+    ) -> "FitResults":
+        """Learn from the labels under each question's id, and answer with the result at once.
+
+        It adds a version of each classifier to the folder `fits`.
+        """
+        from scorer_service.api.workflows.fit import FitOptions
+        from scorer_service.api.workflows.fit_frame import fitting_work
+        from scorer_service.quality.thresholds import Aim
+
+        options = FitOptions(name, Aim(precision, recall, within), live)
+        settings = self._sessions.settings
+        work = fitting_work(
+            settings, frame, questions, column, first_level, corrected, options, progress
+        )
+        return self._sessions.with_language_model().run(work)
+
+    def sample(
+        self,
+        frame: Frame,
+        questions: Mapping[str, Any],
+        rows: int = 100,
+        column: str | None = None,
+        progress: bool = True,
+    ) -> Frame:
+        """The rows that are most worth labelling, each with a suggested answer to correct."""
+        from scorer_service.api.workflows.sample import frame_sampling
+
+        sampling = frame_sampling(self._sessions.settings, frame, questions, rows, column, progress)
+        self._sessions.for_questions(sampling.questions).run(sampling.pick)
+        return cast(Frame, sampling.picked_from(frame))
+
+    def evaluate(
+        self,
+        frame: Any,
+        questions: Questions,
+        column: str | None = None,
+        *,
+        precision: float = 0.9,
+        recall: float | None = None,
+        within: int = 0,
+        corrected: bool = False,
+        first_level: int | None = None,
+        progress: bool = True,
+    ) -> "Evaluation":
+        """By question id, how its answers compare with the labels in the column of that id."""
+        from scorer_service.api.workflows.evaluate import evaluate_frame
+        from scorer_service.quality.thresholds import Aim
+
+        aim = Aim(precision, recall, within)
+        session = self._sessions.for_questions(Asking(questions).questions)
+        return evaluate_frame(
+            session, frame, questions, column, aim, first_level, corrected, progress
+        )
+
 
 class AsyncScorer:
     """Scorer's arguments and methods, for `async with`. Models load off the loop."""
@@ -154,6 +227,81 @@ class AsyncScorer:
                 await asyncio.gather(ended, return_exceptions=True)
                 raise
         return cast(Frame, labelling.result())
+
+    async def fit(
+        self,
+        frame: Any,
+        questions: Mapping[str, Any],
+        column: str | None = None,
+        *,
+        name: str | None = None,
+        precision: float = 0.9,
+        recall: float | None = None,
+        within: int = 0,
+        live: bool = True,
+        corrected: bool = False,
+        first_level: int | None = None,
+        progress: bool = True,
+    ) -> "FitResults":
+        from scorer_service.api.workflows.fit import FitOptions
+        from scorer_service.api.workflows.fit_frame import fitting_work
+        from scorer_service.quality.thresholds import Aim
+
+        options = FitOptions(name, Aim(precision, recall, within), live)
+        work = await asyncio.to_thread(
+            fitting_work,
+            self._settings,
+            frame,
+            questions,
+            column,
+            first_level,
+            corrected,
+            options,
+            progress,
+        )
+        session = await asyncio.to_thread((await self._sessions()).with_language_model)
+        return await asyncio.wrap_future(session.begin(work))
+
+    async def sample(
+        self,
+        frame: Frame,
+        questions: Mapping[str, Any],
+        rows: int = 100,
+        column: str | None = None,
+        progress: bool = True,
+    ) -> Frame:
+        from scorer_service.api.workflows.sample import frame_sampling
+
+        sampling = await asyncio.to_thread(
+            frame_sampling, self._settings, frame, questions, rows, column, progress
+        )
+        session = await self._session(Asking(questions))
+        await asyncio.wrap_future(session.begin(sampling.pick))
+        return cast(Frame, sampling.picked_from(frame))
+
+    async def evaluate(
+        self,
+        frame: Any,
+        questions: Questions,
+        column: str | None = None,
+        *,
+        precision: float = 0.9,
+        recall: float | None = None,
+        within: int = 0,
+        corrected: bool = False,
+        first_level: int | None = None,
+        progress: bool = True,
+    ) -> "Evaluation":
+        from scorer_service.api.workflows.evaluate import evaluate_frame
+        from scorer_service.quality.thresholds import Aim
+
+        aim, stop = Aim(precision, recall, within), threading.Event()
+        session = await self._session(Asking(questions))
+        given = frame, questions, column, aim, first_level, corrected, progress
+        try:
+            return await asyncio.to_thread(evaluate_frame, session, *given, stop)
+        finally:
+            stop.set()
 
     async def _session(self, asking: Asking) -> Session:
         if (sessions := await self._sessions()).settled:

@@ -30,6 +30,7 @@ from scorer_service.settings import Settings
 from scorer_service.v1 import scorer_pb2 as pb
 
 if TYPE_CHECKING:
+    from scorer_service.fits.registry import Registry
     from scorer_service.service.served_model import ServedModel
 
 T = TypeVar("T")
@@ -47,7 +48,9 @@ ADVICE: dict[str, str] = {
 
 
 class Session:
-    def __init__(self, settings: Settings, language_model: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, language_model: bool = True, fitting: bool = False
+    ) -> None:
         """With no target it loads the model, on this thread so that Ctrl-C can interrupt that."""
         refuse_fork()
         self._target = settings.target
@@ -57,7 +60,7 @@ class Session:
         if not settings.target:
             from scorer_service.service.served_model import load_model
 
-            self._model = load_model(settings, language_model)
+            self._model = load_model(settings, language_model, fitting)
         connecting = _own_server(settings, self._model) if self._model else _remote(settings)
         self._loop, self._stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
         self._thread = threading.Thread(target=self._loop.run_forever, name="scorer", daemon=True)
@@ -88,6 +91,11 @@ class Session:
         """Another session in this process takes over the work."""
         if self._model:
             self._model.rest()
+
+    @property
+    def registry(self) -> "Registry | None":
+        """Of its own model's fits."""
+        return self._model.registry if self._model else None
 
     def run(self, work: Work[T]) -> T:
         """Run `work(model)` on the loop that serves the model. Ctrl-C cancels it."""

@@ -10,11 +10,12 @@ import typer
 from scorer_service.cli.common import command
 from scorer_service.cli.terminal import print_lines, print_table
 from scorer_service.errors import SetupError
+from scorer_service.fits.fit import Fit
 from scorer_service.fits.folder import Folder
 from scorer_service.settings import load_settings
 
 app = typer.Typer(
-    help="List the classifiers in SCORER_FITS, and choose their live versions. "
+    help="List the classifiers in SCORER_FITS, choose their live versions, and delete. "
     "A running server sees a change within two seconds.",
     no_args_is_help=True,
 )
@@ -35,9 +36,9 @@ def list_fits(
     folder = Folder(_path())
     versions = []
     for name, classifier in sorted(folder.classifiers.items()):
-        for number, file in enumerate(classifier.versions, 1):
+        for number in classifier.files:
             try:
-                versions.append((folder.load(file, name, number), number == classifier.live))
+                versions.append((folder.version(name, number), number == classifier.live))
             except SetupError as error:
                 typer.echo(f"{name!r} version {number} is left out: {error}", err=True)
     if as_json:
@@ -56,7 +57,7 @@ def list_fits(
             fit.method_in_words,
             str(len(fit.row_hashes)),
             f"{fit.figures.accuracy:.3f}" if fit.figures else "-",
-            "-" if fit.threshold is None else f"{fit.threshold:.3f}",
+            _thresholds(fit),
         ]
         for fit, live in versions
     )
@@ -64,15 +65,25 @@ def list_fits(
     print_lines(f"Every other {kind} question gets a fitted temperature." for kind in folder.types)
 
 
+def _thresholds(fit: Fit) -> str:
+    sides = fit.figures.side_thresholds if fit.figures else ()
+    named = zip(("yes ", "no "), sides, strict=True) if sides else [("", fit.threshold)]
+    return ", ".join(side + ("-" if value is None else f"{value:.3f}") for side, value in named)
+
+
 @app.command()
 @command
 def use(version: Annotated[str, typer.Argument(metavar="NAME@VERSION")]) -> None:
     """Make a version the live one, to roll back or forward."""
-    name, _, number = version.rpartition("@")
     with Folder.editing(_path()) as folder:
-        files = folder.classifiers[name].versions if name in folder.classifiers else []
-        if number not in map(str, range(1, len(files) + 1)):
-            raise SetupError(f"there is no {version!r}; scorer fits list shows each NAME@VERSION")
-        folder.load(files[int(number) - 1], name)  # Refuses one that is damaged.
-        folder.use(name, int(number))
+        folder.use(version)
     print_lines([f"{version} is live."])
+
+
+@app.command()
+@command
+def delete(what: Annotated[str, typer.Argument(metavar="NAME[@VERSION]")]) -> None:
+    """Delete a version that is not live, or a whole classifier. Its numbers are not used again."""
+    with Folder.editing(_path()) as folder:
+        folder.delete(what)
+    print_lines([f"{what} is deleted."])

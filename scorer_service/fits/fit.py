@@ -86,6 +86,7 @@ class Basis:
     encoder: str | None = None  # Its name, for people.
     encoder_digest: str | None = None
     precision: str | None = None
+    parameters: int | None = None  # It tells two models apart before their weights load.
 
     def mismatch(self, served: "Basis") -> str | None:
         comparable = self.weights and served.weights
@@ -121,9 +122,14 @@ class Fit:
     created: str = ""
     key_order: tuple[str, ...] | None = None  # Of JSON states. None shows them as they are sent.
     near_copies: NearCopies | None = None
+    labelled: tuple[int, ...] | None = None  # The options that had labels, if that was recorded.
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"
+
+    @property
+    def title(self) -> str:
+        return str(self) if self.question else f"the temperature for every {self.kind} question"
 
     @property
     def threshold(self) -> float | None:

@@ -26,17 +26,27 @@ from scorer_service.fits.format_1 import read_format_1
 from scorer_service.fits.near_copies import NearCopies
 from scorer_service.judging.questions import Kind, Question
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX_FILE = "fits.json"
+OWN_FILE = re.compile(r"version-[0-9a-f]{16}\.json|tensors-[0-9a-f]{16}\.safetensors")
 
 
 class Classifier(BaseModel):
-    versions: list[str]  # The file of each, from version 1.
-    live: int
+    """It stays when all of its versions are deleted, so that their numbers never return."""
+
+    versions: list[str | None] = []  # The file of each, from version 1. None if it was deleted.
+    live: int | None = None
+
+    @property
+    def files(self) -> dict[int, str]:
+        return {number: file for number, file in enumerate(self.versions, 1) if file}
+
+    def was_deleted(self, version: int) -> bool:
+        return version <= len(self.versions) and version not in self.files
 
     @model_validator(mode="after")
     def _live_is_a_version(self) -> "Classifier":
-        if not 1 <= self.live <= len(self.versions):
+        if self.live is not None and self.live not in self.files:
             raise ValueError(f"there is no version {self.live}")
         return self
 
@@ -62,24 +72,29 @@ class _Version(BaseModel):
     row_hashes: list[str]
     key_order: tuple[str, ...] | None = None
     least_shared: int | None = None
+    labelled: tuple[int, ...] | None = None
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, missing_ok: bool = False) -> None:
         """Reads the index, if there is one."""
         self.path, self._index = path, _Index()
         self._unwritten: dict[str, bytes] = {}
+        self._has_deleted = False
         with self._explained():
-            if path.is_dir() and not (path / INDEX_FILE).exists():
+            if not (path / INDEX_FILE).exists() and (
+                path.is_dir() if path.exists() else missing_ok
+            ):
                 return
             stored = json.loads((path / INDEX_FILE).read_bytes())
             if (version := stored["format_version"]) == 1:
                 for fit in read_format_1(stored, self._read):
                     self.add(replace(fit, name=free_name(fit.name, self.classifiers)), live=True)
-            elif version == FORMAT_VERSION:
-                self._index = _Index.model_validate(stored)
+            elif version in (2, FORMAT_VERSION):
+                self._index = _Index.model_validate(stored | {"format_version": FORMAT_VERSION})
             else:
                 raise ValueError(f"they have format {version}; ours is {FORMAT_VERSION}")
+        self._rename_lookalikes()
 
     @classmethod
     @contextlib.contextmanager
@@ -91,6 +106,11 @@ class Folder:
             for name, content in (folder._unwritten | index).items():
                 with replacing(path / name) as draft:
                     draft.write_bytes(content)
+            if folder._has_deleted:
+                folder._remove_unnamed_files()
+
+    def same_as(self, other: "Folder") -> bool:
+        return self._index == other._index
 
     @property
     def classifiers(self) -> dict[str, Classifier]:
@@ -101,8 +121,11 @@ class Folder:
         return self._index.types
 
     def live_fits(self) -> list[Fit]:
-        named = [self.load(c.versions[c.live - 1], n, c.live) for n, c in self.classifiers.items()]
+        named = [self.version(name, c.live) for name, c in self.classifiers.items() if c.live]
         return named + [self.load(file, kind) for kind, file in self.types.items()]
+
+    def version(self, name: str, number: int) -> Fit:
+        return self.load(self.classifiers[name].files[number], name, number)
 
     def load(self, file: str, name: str, version: int = 1) -> Fit:
         with self._explained():
@@ -125,10 +148,11 @@ class Folder:
             stored.created,
             stored.key_order,
             None if shared is None else NearCopies(tensors["sketches"], shared),
+            stored.labelled,
         )
 
     def add(self, fit: Fit, live: bool) -> Fit:
-        """Return it with its version. A first version is always live."""
+        """Return it with its version."""
         fitted, scope, copies = fit.correction, fit.scope, fit.near_copies
         arrays: dict[str, Any] = {"bias": fitted.bias, "weights": fitted.weights}
         arrays |= {"scope": scope and scope.vectors, "sketches": copies and copies.sketches}
@@ -145,17 +169,63 @@ class Folder:
         if not fit.question:
             self.types[fit.kind] = file
             return fit
-        if fit.name in self.classifiers:
-            self.classifiers[fit.name].versions.append(file)
-        else:
-            self.classifiers[fit.name] = Classifier(versions=[file], live=1)
-        number = len(self.classifiers[fit.name].versions)
+        classifier = self.classifiers.get(fit.name, Classifier())
+        if not classifier.files:  # One that is made again is the youngest.
+            self.classifiers.pop(fit.name, None)
+            self.classifiers[fit.name] = classifier
+        classifier.versions.append(file)
         if live:
-            self.use(fit.name, number)
-        return replace(fit, version=number)
+            classifier.live = len(classifier.versions)
+        return replace(fit, version=len(classifier.versions))
 
-    def use(self, name: str, version: int) -> None:
-        self.classifiers[name].live = version
+    def use(self, version: str) -> None:
+        """Make NAME@VERSION live."""
+        name, number = self._find(version)
+        self.version(name, number)  # Refuses one that is damaged.
+        self.classifiers[name].live = number
+
+    def delete(self, what: str) -> None:
+        """A classifier, NAME@VERSION, or the temperature of a type."""
+        if (whole := self.classifiers.get(what)) and whole.files:
+            whole.versions, whole.live = [None] * len(whole.versions), None
+        elif what in self.types:
+            del self.types[Kind(what)]
+        else:
+            name, number = self._find(what)
+            if number == self.classifiers[name].live:
+                raise SetupError(
+                    f"{what!r} is live. Make another version live with `scorer fits use`, or "
+                    f"delete the whole classifier {name!r}"
+                )
+            self.classifiers[name].versions[number - 1] = None
+        self._has_deleted = True
+
+    def _find(self, version: str) -> tuple[str, int]:
+        name, number = pinned(version) or ("", 0)
+        if number not in self.classifiers.get(name, Classifier()).files:
+            raise SetupError(f"there is no {version!r}; scorer fits list shows each NAME@VERSION")
+        return name, number
+
+    def _rename_lookalikes(self) -> None:
+        """An older folder can hold a classifier "team@1", which would hide a version of "team"."""
+        renamed: dict[str, Classifier] = {}
+        for name, classifier in self.classifiers.items():
+            if (parts := pinned(name)) and parts[0] in self.classifiers:
+                renamed[free_name(unpinned(name), {*self.classifiers, *renamed})] = classifier
+            else:
+                renamed[name] = classifier
+        self._index.classifiers = renamed
+
+    def _remove_unnamed_files(self) -> None:
+        files = {file for c in self.classifiers.values() for file in c.files.values()}
+        files |= set(self.types.values())
+        try:
+            files |= {json.loads(self._read(file))["tensors"] for file in files}
+        except (OSError, ValueError):  # A damaged version may name any, and may be restored.
+            files |= {path.name for path in self.path.glob("tensors-*")}
+        for path in self.path.iterdir():
+            if OWN_FILE.fullmatch(path.name) and path.name not in files:
+                path.unlink(missing_ok=True)
 
     def _keep(self, pattern: str, content: bytes) -> str:
         self._unwritten[name := pattern.format(_digest(content))] = content
@@ -180,6 +250,17 @@ class Folder:
 def free_name(name: str, taken: Container[str]) -> str:
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     return next(candidate for candidate in names if candidate not in taken)
+
+
+def pinned(name: str) -> tuple[str, int] | None:
+    """The parts of NAME@VERSION."""
+    found = re.fullmatch(r"(.*)@([0-9]{1,18})", name, re.DOTALL)
+    return (found[1], int(found[2])) if found else None
+
+
+def unpinned(name: str) -> str:
+    """A name that cannot be taken for NAME@VERSION."""
+    return "_".join(name.rsplit("@", 1)) if pinned(name) else name
 
 
 def _digest(content: bytes) -> str:

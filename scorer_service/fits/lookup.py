@@ -31,7 +31,11 @@ class Fits:
 
     def named(self, name: str) -> Fit | None:
         """NAME is the live version, and NAME@VERSION is that one."""
-        return self.live.get(name) or self.versions.get(name)
+        return self.versions.get(name) or self.live.get(name)
+
+    def answering(self, question: Question | str) -> Fit | None:
+        """The classifier of this name, or the one for this question."""
+        return self.named(question) if isinstance(question, str) else self.matching(question)
 
     def matching(self, question: Question) -> Fit | None:
         if not self.live:

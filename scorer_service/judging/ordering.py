@@ -33,8 +33,8 @@ def places_in(shown: Question, question: Question) -> list[int]:
     exact = {option.name: place for place, option in enumerate(shown.options)}
     if all(option.name in exact for option in question.options):
         return [exact[option.name] for option in question.options]
-    loose = {_bare(name): place for name, place in exact.items()}
-    return [loose[_bare(option.name)] for option in question.options]
+    loose = {bare(name): place for name, place in exact.items()}
+    return [loose[bare(option.name)] for option in question.options]
 
 
 def loosely(question: Question) -> Question:
@@ -42,18 +42,18 @@ def loosely(question: Question) -> Question:
 
     A name keeps its case, as that can be all that tells two options apart.
     """
-    options = tuple(Option(_bare(o.name), _bare(folded(o.description))) for o in question.options)
+    options = tuple(Option(bare(o.name), bare(folded(o.description))) for o in question.options)
     if len({option.name for option in options}) < len({option.name for option in question.options}):
         return canonical(question)
-    return canonical(Question(question.kind, _bare(folded(question.instructions)), options))
+    return canonical(Question(question.kind, bare(folded(question.instructions)), options))
 
 
 def outline(question: Question) -> tuple[Kind, list[str]]:
     """What a caller's code relies on: the type, and the options' names or the number of levels."""
-    return question.kind, sorted(_bare(option.name) for option in question.options)
+    return question.kind, sorted(bare(option.name) for option in question.options)
 
 
-def _bare(text: str) -> str:
+def bare(text: str) -> str:
     return " ".join(text.split()).rstrip(FINAL_PUNCTUATION)
 
 

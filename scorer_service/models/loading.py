@@ -23,10 +23,9 @@ from scorer_service.models.source import ModelSource, find_source
 from scorer_service.settings import Settings
 
 
-def load(settings: Settings, live: Sequence[Fit] = ()) -> LoadedModel:
+def load(settings: Settings, live: Sequence[Fit] = (), fitting: bool = False) -> LoadedModel:
     follow_cpu_limit()
-    fitted = [fit.basis for fit in live if fit.reads_language_model]
-    loaded = _remote(settings) if settings.engine == "vllm" else load_local(settings, fitted)
+    loaded = _remote(settings) if settings.engine == "vllm" else load_local(settings, live, fitting)
     own, traits = loaded.readouts.own, loaded.readouts.traits
     only_letters = settings.readout == "auto" and traits.trained
     for_readout = isinstance(own, Plain) and settings.readout in ENCODER_READOUTS
@@ -46,10 +45,6 @@ def load(settings: Settings, live: Sequence[Fit] = ()) -> LoadedModel:
 
 
 def load_encoder_alone(settings: Settings) -> LoadedModel:
-    if not settings.fits:
-        raise SetupError(
-            "with SCORER_MODEL=none only classifiers can answer; set SCORER_FITS to their folder"
-        )
     if settings.encoder.lower() == "none":
         raise SetupError("the classifiers that need no language model need a SCORER_ENCODER")
     if settings.has_language_model and (settings.model or settings.adapter):

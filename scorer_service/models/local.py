@@ -4,14 +4,13 @@ import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from scorer_service.engine.tree.runner import TreeRunner
 from scorer_service.errors import SetupError
-from scorer_service.fits.fit import Basis
+from scorer_service.fits.fit import Fit
 from scorer_service.judging.catalogue import ModelTraits, Readouts
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
 from scorer_service.judging.readouts.plain import Plain
@@ -19,6 +18,7 @@ from scorer_service.models import check, checkpoint, engines, hardware
 from scorer_service.models.int8_start import Int8Start
 from scorer_service.models.int8_store import Int8Store
 from scorer_service.models.loaded import MOST_QUEUE_TOKENS, LoadedModel, basis_of, tokenizer_of
+from scorer_service.models.model_of_fits import bases_that_may_run, model_of
 from scorer_service.models.precision import most_drift, sample_prompts
 from scorer_service.models.prompt_file import load_template
 from scorer_service.models.source import find_source
@@ -31,11 +31,11 @@ DEFAULT_MODELS = {"cuda": "Qwen/Qwen3.5-4B", "cpu": "HuggingFaceTB/SmolLM3-3B"}
 CPU_QUEUE_FLOP = 40e12
 
 
-def load_local(settings: Settings, fitted: Sequence[Basis]) -> LoadedModel:
+def load_local(settings: Settings, live: Sequence[Fit], fitting: bool) -> LoadedModel:
     device = hardware.choose_device(settings.device)
     dtype = hardware.choose_dtype(settings.dtype, device)
     hardware.hide_unusable_kernels(device, dtype)
-    source = find_source(settings, _model_of(fitted, settings) or DEFAULT_MODELS[device.type])
+    source = find_source(settings, model_of(live, settings, fitting) or DEFAULT_MODELS[device.type])
     logger.info("loading %s", source.checkpoint)
 
     # The small files first, so that an unusable model is refused before its weights download.
@@ -45,6 +45,8 @@ def load_local(settings: Settings, fitted: Sequence[Basis]) -> LoadedModel:
     unsupported = check.why_unsupported(config.get_text_config())
     engines.refuse_unless_auto(settings.engine, unsupported)
     parameters = checkpoint.count_parameters(config)
+    basis = replace(basis_of(source, None, own), parameters=parameters)
+    fitted = bases_that_may_run(live, basis, settings, fitting)
     if not (quantised := checkpoint.check_quantisation(source.checkpoint, config, device)):
         hardware.require_room(device, parameters, dtype, source.name, bool(source.adapter))
     # The engine widens it.
@@ -92,26 +94,8 @@ def load_local(settings: Settings, fitted: Sequence[Basis]) -> LoadedModel:
         source,
         Readouts(own, ModelTraits(engine.layers, parameters, longest, source.trained)),
         engine,
-        replace(basis_of(source, digests[0], own), precision=precision),
+        replace(basis, weights=digests[0], precision=precision),
         f"{digests[1]} {dtype} {precision}",
         min(affordable or MOST_QUEUE_TOKENS, MOST_QUEUE_TOKENS),
         f"the {name} engine ({device}, {precision})",
     )
-
-
-def _model_of(fitted: Sequence[Basis], settings: Settings) -> str | None:
-    """So that a new default model strands no folder of fits."""
-    if settings.model or settings.adapter or not (names := sorted({b.model for b in fitted})):
-        return None
-    if len(names) > 1:
-        raise SetupError(
-            f"the live fits in {settings.fits} were made with {' and '.join(names)}, and a server "
-            "has one model. Make versions of one model live with `scorer fits use`, or fit the "
-            "others again into a folder of their own"
-        )
-    if "/" not in names[0] and not Path(names[0]).is_dir():
-        raise SetupError(
-            f"the fits in {settings.fits} were made with the weights in a folder named "
-            f"{names[0]}. Set SCORER_MODEL to its path"
-        )
-    return names[0]

@@ -88,5 +88,10 @@ async def _each(
             advance(1)
 
     waiting = enumerate(examples)
-    await asyncio.gather(*(work(waiting) for _ in range(ROWS_AT_ONCE)))
+    workers = [asyncio.create_task(work(waiting)) for _ in range(ROWS_AT_ONCE)]
+    try:
+        await asyncio.gather(*workers)
+    finally:  # The loop may serve on after a failure.
+        for worker in workers:
+            worker.cancel()
     return [found[index] for index in range(len(examples))]

@@ -1,6 +1,5 @@
 """Whether questions need the language model, which is known before anything is loaded."""
 
-import threading
 from collections.abc import Iterable
 
 from scorer_service.fits.registry import Registry
@@ -11,11 +10,11 @@ from scorer_service.settings import Settings
 class Needs:
     """Safe to use from many threads. It follows the folder of fits, so it reads files."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._registry, self._lock = None, threading.Lock()
+    def __init__(self, settings: Settings, fitting: bool = False) -> None:
+        self._registry = None
         # With vLLM there are no weights to spare, and with no model there is no choice.
         if settings.fits and settings.engine != "vllm" and settings.has_language_model:
-            self._registry = Registry(settings.fits, lambda _: None, answerable=lambda _: False)
+            self._registry = Registry(settings.fits, lambda _: None, lambda _: False, fitting)
 
     @property
     def always(self) -> bool:
@@ -26,10 +25,9 @@ class Needs:
         """A string names a classifier. It takes no language model to refuse an unknown one."""
         if not self._registry:
             return True
-        with self._lock:
-            self._registry.refresh()
+        self._registry.refresh()
         fits = self._registry.fits
-        found = [(q, fits.named(q) if isinstance(q, str) else fits.matching(q)) for q in questions]
+        found = [(question, fits.answering(question)) for question in questions]
         return any(
             fit.reads_language_model if fit else isinstance(question, Question) or self.always
             for question, fit in found

@@ -37,6 +37,7 @@ class ServedModel:
     engine_digest: str
     queue_tokens: int  # How much work may wait, unless a setting says.
     registry: Registry | None = None
+    live_before_loading: frozenset[tuple[str, Basis]] = frozenset()  # NAME@VERSION and basis.
     loaded_on: datetime.date = field(default_factory=datetime.date.today)
 
     @property
@@ -62,9 +63,16 @@ class ServedModel:
 
     async def _follow_fits(self) -> None:
         while self.registry:
+            await self.refresh_fits()
+            await asyncio.sleep(FITS_CHECKED_EVERY_S)
+
+    async def refresh_fits(self) -> None:
+        if self.registry:
             await asyncio.to_thread(self.registry.refresh)
             self.evaluator.fits = self.registry.fits
-            await asyncio.sleep(FITS_CHECKED_EVERY_S)
+
+    def why_unsuitable(self, fit: Fit) -> str | None:
+        return fit.why_unsuitable(self.basis, self.evaluator.readouts)
 
     async def probe(self) -> None:
         """A real forward pass. Raises ScorerError if it fails."""
@@ -77,13 +85,22 @@ class ServedModel:
         dismiss_threads(self.evaluator.engine)
 
 
-def load_model(settings: Settings, language_model: bool = True) -> ServedModel:
-    """Without the `language_model`, it answers only classifiers that read the encoder alone."""
+def load_model(
+    settings: Settings, language_model: bool = True, fitting: bool = False
+) -> ServedModel:
+    """Without the `language_model`, it answers only classifiers that read the encoder alone.
+
+    For `fitting`, the folder of fits may be missing, or hold live fits of another model.
+    """
+    if language_model and not settings.has_language_model and not settings.fits:
+        raise SetupError(
+            "with SCORER_MODEL=none only classifiers can answer; set SCORER_FITS to their folder"
+        )
+    stored = Folder(settings.fits, missing_ok=fitting).live_fits() if settings.fits else []
     from scorer_service.models import loading  # It imports torch, which takes seconds.
 
-    stored = Folder(settings.fits).live_fits() if settings.fits else []
     if language_model and settings.has_language_model:
-        loaded = loading.load(settings, stored)
+        loaded = loading.load(settings, stored, fitting)
     else:
         loaded = loading.load_encoder_alone(settings)
     if not settings.has_language_model:
@@ -92,7 +109,7 @@ def load_model(settings: Settings, language_model: bool = True) -> ServedModel:
     source, basis, readouts = loaded.source, loaded.basis, loaded.readouts
     check = partial(Fit.why_unsuitable, basis=basis, readouts=readouts)
     answerable = partial(Fit.answerable, readouts=readouts)
-    registry = Registry(settings.fits, check, answerable) if settings.fits else None
+    registry = Registry(settings.fits, check, answerable, fitting) if settings.fits else None
     fits = registry.fits if registry else Fits()
     limits = TokenLimits(loaded.readouts.traits.context_tokens, settings.max_request_tokens)
     readout = "template" if "template" in readouts else settings.readout
@@ -106,6 +123,7 @@ def load_model(settings: Settings, language_model: bool = True) -> ServedModel:
         loaded.engine_digest,
         loaded.queue_tokens,
         registry,
+        frozenset((str(fit), fit.basis) for fit in stored),
     )
 
 

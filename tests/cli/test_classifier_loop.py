@@ -7,9 +7,10 @@ import random
 
 import pytest
 
-from scorer_service.cli import fit, sample
+from scorer_service.cli import fit
 from scorer_service.fits.folder import Folder
 from scorer_service.fits.lookup import Fits
+from scorer_service.service import served_model
 from scorer_service.service.served_model import ServedModel
 from tests.bodies import ROOT, choice
 from tests.processes import invoke, started
@@ -47,10 +48,10 @@ def run(tmp_path, blending, monkeypatch):
             Counting.prompts += len(prompts)
             return await engine.score(prompts, *arguments)
 
-    def load_model(settings, language_model=True):
+    def load_model(settings, language_model=True, fitting=False):
         return altered(blending, engine=Counting(), fits=Fits(Folder(settings.fits).live_fits()))
 
-    for module in (fit, sample):
+    for module in (fit, served_model):
         monkeypatch.setattr(module, "load_model", load_model)
     monkeypatch.setattr(ServedModel, "running", lambda _: contextlib.nullcontext())
 
@@ -103,7 +104,7 @@ def test_from_no_labels_to_a_second_version_and_back(tmp_path, run):
 
         remote = {"target": server.target, "api_key": KEY}
         compared = "--classifier", "team@2", "--against-classifier", "team@1", "--json"
-        output = run("eval", EXAMPLE / "messages.csv", *QUESTIONS, *compared, **remote)
+        output = run("eval", EXAMPLE / "messages.csv", *compared, **remote)
         report = json.loads(output[output.index("{") : output.rindex("}") + 1])
         assert report["against"]["comparisons"]["team"]["rows"] == 50
         assert report["questions"]["team"]["accuracy"] > 0.7

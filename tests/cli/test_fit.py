@@ -35,9 +35,9 @@ def fit_scripted(tmp_path, model, monkeypatch):
     engine = ScriptedEngine()
     engine.scores = lambda prompt: [-0.001, -7]
 
-    def load_model(settings):
+    def load_model(settings, fitting):
         (settings.fits / "cache.sqlite").unlink(missing_ok=True)  # The script can change.
-        return altered(model, engine=engine, fits=Fits(Folder(settings.fits).live_fits()))
+        return altered(model, engine=engine, fits=Fits(Folder(settings.fits, fitting).live_fits()))
 
     monkeypatch.setattr(fit_command, "load_model", load_model)
 
@@ -79,7 +79,7 @@ def test_a_temperature_for_a_type_is_fitted_only_when_asked(fit_scripted):
 
 def test_a_stored_temperature_for_a_type_stays(fit_scripted):
     _, [stored] = fit_scripted(*ONE_OFFS, "--type-temperature")
-    output, [_, kept] = fit_scripted(["Late?"] * 20, [True] * 20)
+    output, [_, kept] = fit_scripted(["Late?"] * 20, [True, False] * 10)
     assert (kept.digest, "keeps its earlier temperature" in output) == (stored.digest, True)
 
 
@@ -98,6 +98,14 @@ def test_fit_recommends_no_threshold_for_a_guesser(fit_scripted):
     output, [_] = fit_scripted(["Late?"] * 40, [True] * 37 + [False] * 3)
     assert "no better than guessing" in output
     assert "act where" not in output
+
+
+def test_the_options_for_the_aim_and_for_holding_back(fit_scripted, tmp_path):
+    data = ["Late?"] * 20, [True, False] * 10
+    output, live = fit_scripted(*data, "--not-live", "--recall", 0.8)
+    assert (live, "q@1 is saved but not live" in output) == ([], True)
+    assert Folder(tmp_path / "fits").version("q", 1).figures.recall == 0.8
+    assert "within is for scales" in fit_scripted(*data, "--within", 1)[0]
 
 
 def test_thin_data_is_reported_and_no_option_becomes_impossible(tmp_path, model):

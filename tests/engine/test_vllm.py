@@ -186,7 +186,7 @@ def test_a_head_is_refused(upstream, model, tmp_path):
         folder.add(
             Fit("team", Kind.CHOICE, question, ("state_taps",), head, model.basis), live=True
         )
-    with pytest.raises(SetupError, match=r"team@1 .* is a head.*hidden states"):
+    with pytest.raises(SetupError, match=r"team@1 is a head.*hidden states"):
         load_model(Settings(**upstream.settings, fits=tmp_path))
 
 
@@ -196,7 +196,7 @@ def test_fit_makes_what_vllm_can_serve(upstream, tmp_path):
     result = invoke(tmp_path, "fit", *arguments, "--out", tmp_path / "fits", **upstream.settings)
     assert result.exit_code == 0, result.output
     [fit] = load_model(Settings(**upstream.settings, fits=tmp_path / "fits")).evaluator.fits
-    assert fit.correction.weights is None
+    assert fit.inputs == ("encoder",)  # vLLM gives no hidden states, but the encoder runs here.
 
 
 @pytest.mark.vllm

@@ -1,8 +1,10 @@
 """Storing fits, and following their folder."""
 
 import dataclasses
+import gc
 import hashlib
 import json
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -88,8 +90,8 @@ def test_a_half_written_version_is_served_once_it_is_whole(tmp_path, caplog, pat
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "fits.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(SetupError, match="format 3"):
+    (tmp_path / "fits.json").write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(SetupError, match="format 4"):
         Folder(tmp_path)
 
 
@@ -103,6 +105,69 @@ def test_the_commands_list_versions_and_roll_back(tmp_path):
     (tmp_path / Folder(tmp_path).classifiers["a@b/c"].versions[0]).unlink()
     shown = invoke(tmp_path, "fits", "list", fits=tmp_path)
     assert ("a@b/c@2" in shown.stdout, "version 1 is left out" in shown.stderr) == (True, True)
+
+
+def listed(path):
+    entries = json.loads(invoke(path, "fits", "list", "--json", fits=path).stdout)
+    return {f"{entry['name']}@{entry['version']}": entry["live"] for entry in entries}
+
+
+def test_deleted_numbers_never_shift_or_return(tmp_path):
+    def delete(what):
+        return invoke(tmp_path, "fits", "delete", what, fits=tmp_path).output
+
+    store(tmp_path, leaning(1), leaning(2), leaning(3), leaning(2, name="other"), for_type())
+    (tmp_path / "version-notes.txt").write_text("mine")
+    assert "is live" in delete("team@3")
+    assert "is deleted" in delete("team@2")
+    assert all("there is no" in delete(gone) for gone in ("team@2", "team@4", "teem"))
+    assert listed(tmp_path) == {"other@1": True, "team@1": False, "team@3": True}
+    assert "is deleted" in delete("team")
+    assert "is deleted" in delete("choice")
+    # The tensors that other@1 shares with team@2 stay.
+    assert [str(fit) for fit in registry(tmp_path).fits] == ["other@1"]
+    assert len(list(tmp_path.glob("*-*"))) == 3
+    assert str(store(tmp_path, leaning())[0]) == "team@4"
+    assert registry(tmp_path).fits.matching(leaning().question).name == "other"  # Now the oldest.
+
+
+def test_a_server_drops_and_frees_what_is_deleted(tmp_path):
+    store(tmp_path, leaning(), leaning(3))
+    following = registry(tmp_path)
+    served = [weakref.ref(following.fits.named(name)) for name in ("team@1", "team@2")]
+    store(tmp_path, leaning(basis=dataclasses.replace(BASIS, weights="other")))
+    following.refresh()
+    assert following.fits.named("team").version == 2
+    with Folder.editing(tmp_path) as folder:
+        folder.delete("team@1")
+        folder.delete("team@2")
+    following.refresh()
+    gc.collect()
+    assert (following.fits.versions, [fit() for fit in served]) == ({}, [None, None])
+
+
+def test_a_classifier_may_have_no_live_version(tmp_path):
+    store(tmp_path, leaning(), live=False)
+    fits = registry(tmp_path).fits
+    assert (fits.named("team"), fits.matching(leaning().question)) == (None, None)
+    assert (fits.named("team@1").version, listed(tmp_path)) == (1, {"team@1": False})
+
+
+def test_format_2_opens_and_a_name_in_it_takes_over_no_version(tmp_path):
+    names = "team", "team@1", "team@2", "price@2024"
+    fits = store(tmp_path, *(leaning(odds, name) for odds, name in enumerate(names, 1)))
+    index = json.loads((tmp_path / "fits.json").read_text())
+    assert list(index["classifiers"]) == list(names)
+    (tmp_path / "fits.json").write_text(json.dumps(index | {"format_version": 2}))
+    served = registry(tmp_path).fits
+    asked = "team@1", "team_1", "team_2", "price@2024"
+    assert [served.named(name).digest for name in asked] == [fit.digest for fit in fits]
+    assert served.named("team@2") is None
+
+
+def test_the_list_has_a_threshold_for_each_side(tmp_path):
+    store(tmp_path, leaning(figures=Figures(50, 0.9, 0.3, 0.04, 0.9, None, (0.25, None))))
+    assert "yes 0.250, no -" in invoke(tmp_path, "fits", "list", fits=tmp_path).stdout
 
 
 def test_format_1_opens_as_version_1_with_its_prompt_and_answers(

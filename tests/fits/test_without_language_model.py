@@ -48,9 +48,9 @@ def loads(monkeypatch):
     """The bases that each loading of the language model was given."""
     calls, load = [], loading.load_local
 
-    def counted(settings, fitted):
-        calls.append(fitted)
-        return load(settings, fitted)
+    def counted(settings, live, fitting):
+        calls.append([fit.basis for fit in live if fit.reads_language_model])
+        return load(settings, live, fitting)
 
     monkeypatch.setattr(loading, "load_local", counted)
     return calls

@@ -1,7 +1,7 @@
 """A pandas or polars frame as a table, so that files and frames are read by the same rules."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ KEYWORDS = {
     r"--first-level (\d)": r"first_level=\1",
     r"--first-level": "first_level",
     r"--column ?": "column=",
+    r"Pass --name (\S+)": r'Pass name="\1"',
+    r"--name": "name",
 }
 
 
@@ -40,6 +42,18 @@ def frame_table(frame: Any) -> Table:
                 yield Row(position, dict(zip(titles, cells, strict=True)))
 
     return Table(Path("the frame"), ReadOptions(), titles, read, unit="row")
+
+
+def rows_with_cells(
+    frame: Any, rows: Sequence[tuple[Row, Mapping[str, object]]], added: Iterable[str]
+) -> Any:
+    """Those rows of the frame, with their index and the added cells."""
+    found = nw.from_native(frame, eager_only=True)[[row.line for row, _ in rows], :]
+    columns = (
+        nw.new_series(name, [cells[name] for _, cells in rows], backend=found.implementation)
+        for name in added
+    )
+    return found.with_columns(*columns).to_native()
 
 
 def plain_cells(column: Any) -> list[object]:
