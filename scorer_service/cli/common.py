@@ -1,19 +1,15 @@
 """What the verbs share: options, logging, error reporting and shutdown."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated, ParamSpec
 
 import typer
 
-from scorer_service.api.session import Session
-from scorer_service.api.sessions import Asked, session_for
 from scorer_service.errors import ScorerError, SetupError
-from scorer_service.settings import Settings
 
 P = ParamSpec("P")
 
@@ -59,15 +55,6 @@ def command(verb: Callable[P, None]) -> Callable[P, None]:
             raise typer.Exit(1) from None
 
     return run
-
-
-@contextlib.contextmanager
-def connected(settings: Settings, questions: Asked | None = None) -> Iterator[Session]:
-    """To SCORER_TARGET, or else to the models that these questions need."""
-    opened = Session(settings) if questions is None else session_for(settings, questions)
-    with contextlib.closing(opened) as session:
-        session.models()
-        yield session
 
 
 def stop_signal() -> asyncio.Event:

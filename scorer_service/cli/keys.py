@@ -1,15 +1,11 @@
 """scorer keys"""
 
-import contextlib
 import json
 import time
-from collections.abc import Iterator
 from typing import Annotated
 
-import sqlalchemy as sa
 import typer
 
-from scorer_service.access import recordings
 from scorer_service.access.key_file import key_path, new_key, read_key
 from scorer_service.access.keys import (
     MAX_CREDIT,
@@ -21,11 +17,11 @@ from scorer_service.access.keys import (
     find_key,
 )
 from scorer_service.access.ledger import reserved_tokens
-from scorer_service.access.store import Store
+from scorer_service.access.moments import WHEN_HELP, expiry, unix_time, utc_time
+from scorer_service.access.operator_store import opened_store
 from scorer_service.atomic_file import replacing
 from scorer_service.cli.common import command
-from scorer_service.cli.moments import WHEN_HELP, expiry, unix_time
-from scorer_service.cli.terminal import print_table, utc_time
+from scorer_service.cli.terminal import print_table
 from scorer_service.errors import SetupError
 from scorer_service.settings import load_settings
 
@@ -35,16 +31,6 @@ app = typer.Typer(
 )
 
 Name = Annotated[str, typer.Argument(help="The key's name, such as a team's.")]
-
-
-@contextlib.contextmanager
-def opened_store(*, writes: bool = True) -> Iterator[sa.Connection]:
-    with contextlib.closing(Store(load_settings())) as store:
-        store.migrate()
-        with store.for_command() as connection:
-            recordings.forget_expired(connection)  # No server may have run for a while.
-        with store.for_command(writes=writes) as connection:
-            yield connection
 
 
 @app.command()

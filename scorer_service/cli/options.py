@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from scorer_service.errors import SetupError
 from scorer_service.tables.table import ReadOptions
 
 ColumnOption = Annotated[
@@ -21,7 +20,7 @@ QUESTIONS_HELP = (
     'JSON such as {"team": {"type": "choice", "instructions": "Which team?", "criteria": '
     '{"billing": null, "sales": null}}}. The type noul asks yes or no; score lists its levels.'
 )
-DATA_HELP = "JSON Lines of state, questions and expected; or a table, with --questions."
+DATA_HELP = "JSON Lines of state, questions and expected; or tables, with --questions."
 QuestionsOption = Annotated[
     Path | None,
     typer.Option(
@@ -73,7 +72,7 @@ def reads_files(verb: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(verb)
     def run(**given: Any) -> None:
         reading = _read_options(**{name: given.pop(name) for name in added})
-        verb(**given, reading=reading)
+        verb(**given, reading=reading.checked())
 
     parameters = [*list(inspect.signature(verb).parameters.values())[:-1], *added.values()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -104,13 +103,4 @@ def _read_options(
         int, typer.Option(min=0, metavar="N", help="Rows under the header to leave out.")
     ] = 0,
 ) -> ReadOptions:
-    delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise SetupError("--delimiter takes one character, or the word tab")
-    if no_header and header_line:
-        raise SetupError("pass --no-header or --header-line, not both")
-    try:
-        "a".encode(encoding)
-    except (LookupError, UnicodeError):
-        raise SetupError(f"--encoding {encoding} is not a known encoding") from None
     return ReadOptions(encoding, delimiter, sheet, header_line, quotes, no_header, skip_rows)

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from scorer_service.api.answer_columns import near_misses
-from scorer_service.cli.common import ModelOption, connected
+from scorer_service.api.sessions import connected
+from scorer_service.cli.common import ModelOption
 from scorer_service.formats import classify, decisions, openai_decisions, system_one
 from scorer_service.formats.json_bodies import Format, located, parse_json
 from scorer_service.intake.limits import MAX_REQUEST_BYTES

@@ -1,7 +1,6 @@
 """Tables and progress bars. Users' text is never read as markup or as an escape sequence."""
 
 import contextlib
-import datetime
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -13,10 +12,6 @@ from rich.text import Text
 
 def _plain(text: str) -> Text:
     return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text))
-
-
-def utc_time(unix_s: float) -> str:
-    return datetime.datetime.fromtimestamp(unix_s, datetime.UTC).isoformat(timespec="seconds")
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -109,7 +109,7 @@ def models_response(model: ServedModel, with_questions: bool) -> pb.ModelsRespon
                         method=_method(fit),
                         training_rows=len(fit.row_hashes),
                         version=fit.version,
-                        question=_question(fit.name, fit.question)
+                        question=_question(fit.question_id or fit.name, fit.question)
                         if with_questions and fit.question
                         else None,
                     )

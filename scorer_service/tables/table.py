@@ -28,6 +28,19 @@ class ReadOptions(NamedTuple):
     no_header: bool = False
     skip_rows: int = 0
 
+    def checked(self) -> "ReadOptions":
+        """From options as a user typed them."""
+        delimiter = "\t" if self.delimiter in ("\\t", "tab") else self.delimiter
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+            raise SetupError("--delimiter takes one character, or the word tab")
+        if self.no_header and self.header_line:
+            raise SetupError("pass --no-header or --header-line, not both")
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, UnicodeError):
+            raise SetupError(f"--encoding {self.encoding} is not a known encoding") from None
+        return self._replace(delimiter=delimiter)
+
 
 class Percentage(float):
     """A workbook's 0.15, which was typed as 15%."""

@@ -5,14 +5,18 @@ import sqlite3
 import subprocess
 import time
 
+import pandas as pd
 import pytest
 import sqlalchemy as sa
 
 from scorer_service.access import gate, recordings, schema
 from scorer_service.api.rows.labelled import read_labelled
+from scorer_service.errors import SetupError
+from scorer_service.fits.lookup import Fits
 from scorer_service.tables.table import ReadOptions
 from tests.bodies import TICKET, rpc
-from tests.servers import bearer, eventually
+from tests.fits.samples import leaning
+from tests.servers import ScriptedEngine, altered, bearer, eventually, running
 
 STATE = {"z": "返金\x00 please", "a": [1, 2.0]}
 
@@ -47,6 +51,60 @@ def test_a_labelled_export_asks_the_same_questions_again(operator, store, start,
     request = type(labelled.request).FromString(original.request)
     assert labelled.request.state == request.state
     assert list(labelled.request.questions) == list(request.questions)
+
+
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+def test_flagged_answers_come_back_as_labels_beside_the_first_ones(
+    operator, store, model, tmp_path
+):
+    states = [STATE, "=1+1", '{"a": "a text"}', " two\r\nlines\xa0", "plain", ["e\u0301\xa0"]]
+    headers, fit = bearer(operator.add("--record")), leaning(name="router")
+    fits = Fits([fit], [fit])
+    with running(altered(model, engine=ScriptedEngine(), fits=fits), store) as service:
+        service.http.post("/v1/systemone", json=TICKET, headers=headers)
+        for state, name in zip(states, ["router", "router@1"] * 3, strict=True):
+            body = {"state": state, "classifiers": [name]}
+            service.http.post("/v1/classify", json=body, headers=headers).raise_for_status()
+    team = {"type": "choice", "instructions": "Which team?", "criteria": {"z": "Is z", "a": "Is a"}}
+    (questions := tmp_path / "q.json").write_text(json.dumps({"team": team}))
+
+    def read(name):
+        given = tmp_path / name, questions, "text", ReadOptions()
+        return read_labelled(*given, corrected=True)[0]
+
+    assert len(operator.run("recordings", "export").splitlines()) == 7
+    flagged = operator.run("recordings", "export", "--needs-review")
+    rows = list(map(json.loads, flagged.splitlines()))
+    verdict = {"classifier": "router", "version": 1, "needs_review": True, "out_of_scope": False}
+    assert rows[1]["verdicts"] == {"router@1": verdict}
+    labelled = (row | {"expected": dict.fromkeys(row["expected"], "a")} for row in rows)
+    (tmp_path / "lines.jsonl").write_text("\n".join(map(json.dumps, labelled)))
+    alone, _ = read_labelled(tmp_path / "lines.jsonl", None, None, ReadOptions())
+    assert {(e.name, e.question) for row in alone for e in row.examples} == {
+        ("router", fit.question)
+    }
+    found = [(e.name, e.label) for row in read("lines.jsonl") for e in row.examples]
+    assert found == [("team", 1)] * 6
+
+    sent = [type(rpc()).FromString(recording.request).state for recording in stored(store)[1:]]
+    tables = [f"review.{suffix}" for suffix in ("csv", "xlsx", "parquet", "jsonl")]
+    for name in tables:
+        operator.run("recordings", "export", "--needs-review", "--out", tmp_path / name)
+    for name in ["lines.jsonl", *tables]:
+        assert [row.state for row in read(name)] == sent
+    table = pd.read_csv(tmp_path / "review.csv")
+    assert table.loc[1, ["state", "router_version", "router_needs_review"]].tolist() == [
+        '"=1+1"',
+        1,
+        True,
+    ]
+    with pytest.raises(SetupError, match="pass --corrected"):
+        read_labelled(tmp_path / "review.csv", questions, None, ReadOptions())
+    again = operator.attempt("recordings", "export", "--out", tmp_path / "review.csv")
+    assert "exists already" in again.output
+
+    (tmp_path / "first.csv").write_text("id,text,team\n7,Hello,z\n")
+    assert [row.examples[0].place for row in read("first.csv")] == ["line 2 of first.csv"]
 
 
 @pytest.mark.parametrize("by", ["server", "command"])

@@ -1,46 +1,111 @@
-"""Finds each row's state and labels in a table."""
+"""Finds each row's state, questions and labels: in a table, or in JSON Lines of requests."""
 
+import copy
+import functools
+import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from scorer_service.api.answer_columns import added_columns, answer_column
-from scorer_service.api.rows.questions import Checked
+from scorer_service.api.rows.questions import Checked, check_questions
 from scorer_service.errors import SetupError
+from scorer_service.intake import strict_json
 from scorer_service.quality.labels import sole_label
 from scorer_service.spelling import folded
 from scorer_service.tables.table import Table, cell_text, is_blank, problem_of, state_of
 
 # With one question, its column may also have this name.
 LABEL_COLUMN = "label"
+REQUEST_FIELDS = {"state", "questions", "expected"}
+# What `recordings export` writes: two columns of its table, and a field of its JSON Lines.
+STATE, STATE_FORMAT, VERDICTS = "state", "state_format", "verdicts"
+
+Asked = Mapping[str, Checked]
 
 
 class Entry(NamedTuple):
     line: int
     state: object
-    questions: Mapping[str, Checked]
+    questions: Asked
     expected: dict[str, object]
     problem: str | None = None  # Why its text or a label cannot be read.
 
 
+def request_entries(table: Table, given: Asked) -> Iterator[Entry]:
+    """Each line has its own questions. One `given` stands for the classifier so named."""
+    # Most files repeat the same questions on every line.
+    checked = functools.cache(lambda written: check_questions(json.loads(written), where))
+    for line, cells, *_ in table.rows():
+        if problem := problem_of(cells, *REQUEST_FIELDS):
+            yield Entry(line, None, {}, {}, problem)
+            continue
+        expected, where = cells.get("expected"), f"{table.path}: line {line}"
+        if not cells.keys() >= REQUEST_FIELDS or not isinstance(expected, dict):
+            raise SetupError(
+                f"{where} needs state, questions and an object named expected. "
+                "For flat rows, pass --questions FILE"
+            )
+        asked = {} if cells["state"] is None else dict(checked(json.dumps(cells["questions"])))
+        for key, name in _classifiers(cells.get(VERDICTS)).items():
+            if key in asked and not is_blank(sole_label(expected.get(key))):
+                question = _for_classifier(name, key, asked[key], given)
+                if (id_ := question.sent.id) == key or is_blank(expected.get(id_)):
+                    del asked[key]
+                    asked[id_], expected[id_] = question, expected.pop(key)
+        yield Entry(line, cells["state"], asked, expected)
+
+
+def _classifiers(verdicts: object) -> dict[str, str]:
+    """By question id, the name of the classifier that answered."""
+    found = verdicts.items() if isinstance(verdicts, dict) else ()
+    return {
+        key: str(verdict.get("classifier")) for key, verdict in found if isinstance(verdict, dict)
+    }
+
+
+def _for_classifier(name: str, key: str, recorded: Checked, given: Asked) -> Checked:
+    """So that labels for `team@1`, for `team@2` and from other files are those of one question."""
+    for id_, question in given.items():
+        if name in (id_, *question.columns) or question.question == recorded.question:
+            return question
+    if key == name or without_version(key) != name:
+        return recorded
+    sent = copy.copy(recorded.sent)
+    sent.id = name
+    return recorded._replace(sent=sent)
+
+
+def without_version(classifier: str) -> str:
+    name, _, version = classifier.rpartition("@")
+    return name if name and version.isdecimal() else classifier
+
+
 def table_entries(
     table: Table,
-    questions: Mapping[str, Checked],
+    questions: Asked,
     column: str | None,
     corrected: bool,
     whole_row: bool,
     notes: list[str],
 ) -> Iterator[Entry]:
-    single = len(questions) == 1
-    text = table.column(column) if column else None
+    single, added = len(questions) == 1, added_columns(table.titles)
+    state_format = table.find(STATE_FORMAT) if added else None
+    text = table.column(name) if (name := STATE if state_format else column) else None
+    names = {id_: [id_, *question.columns] for id_, question in questions.items()}
+    own, answered = names[min(names)], _answered(table)
+    if state_format and single and len(answered) == 1 and answered[0] not in map(str.casefold, own):
+        # By `fit --name`, a classifier can have another name than its question.
+        notes.append(f"{table.path}: the answers of {answered[0]!r} were read as {own[0]!r}.")
+        own += answered
     if table.options.no_header and not all(map(table.find, questions)):
         labels = {id_: [key] for id_, key in _labels_by_place(table, questions, text).items()}
     else:
-        labels = {id_: _label_columns(table, id_, single, corrected) for id_ in questions}
-    not_text = {key for keys in labels.values() for key in keys} | added_columns(table.titles)
+        labels = {id_: _label_columns(table, names[id_], single, corrected) for id_ in questions}
+    not_text = {key for keys in labels.values() for key in keys} | added
     if text in not_text:
         raise SetupError(f"--column {column} holds labels; name the column with the text")
     read = [text] if text else [key for key in table.titles if key not in not_text]
-    if corrected and len(read) > 1 and not whole_row:
+    if corrected and _answered(table) and len(read) > 1 and not whole_row:
         listed = ", ".join(map(repr, read))[:300]
         raise SetupError(
             f"{table.path} has several columns that could be the text: {listed}. "
@@ -52,7 +117,19 @@ def table_entries(
         where = f"{table.path}: {table.unit} {line}"
         expected = {id_: _label(cells, keys, where) for id_, keys in labels.items()}
         problem = problem_of(rest, text) or problem_of(expected, None)
-        yield Entry(line, state_of(rest, text), questions, expected, problem)
+        state: object = state_of(rest, text)
+        if state_format and text and state and cells.get(state_format) == "json":
+            try:
+                state = strict_json.parse(cell_text(cells[text]).encode())
+            except strict_json.BadJson as error:
+                problem = f"{STATE_FORMAT} says json, but the {STATE} is not: {error}"
+        yield Entry(line, state, questions, expected, problem)
+
+
+def _answered(table: Table) -> list[str]:
+    """The ids that it has suggested answers for."""
+    suffix, titles = answer_column(""), map(str.casefold, table.titles)
+    return [title.removesuffix(suffix) for title in titles if title.endswith(suffix)]
 
 
 def _label(cells: Mapping[str, object], keys: list[str], where: str) -> object:
@@ -65,19 +142,19 @@ def _label(cells: Mapping[str, object], keys: list[str], where: str) -> object:
     return next(iter(filled.values()), None)
 
 
-def own_label_column(table: Table, id_: str, single: bool) -> str | None:
-    return table.find(id_) or (table.find(LABEL_COLUMN) if single else None)
+def own_label_column(table: Table, names: list[str], single: bool) -> str | None:
+    return next(filter(None, map(table.find, names + [LABEL_COLUMN] * single)), None)
 
 
-def _label_columns(table: Table, id_: str, single: bool, corrected: bool) -> list[str]:
-    own = own_label_column(table, id_, single)
-    answers = table.find(answer_column(id_))
+def _label_columns(table: Table, names: list[str], single: bool, corrected: bool) -> list[str]:
+    own = own_label_column(table, names, single)
+    answers = next(filter(None, map(table.find, map(answer_column, names))), None)
     if answers and not own and not corrected:
         raise SetupError(
-            f"{table.path} has no column {id_!r}, and {answers!r} holds the model's own answers. "
-            "Once you have checked and corrected them, pass --corrected"
+            f"{table.path} has no column {names[0]!r}, and {answers!r} holds the model's own "
+            "answers. Once you have checked and corrected them, pass --corrected"
         )
-    return list(filter(None, [own, answers if corrected else None])) or [table.column(id_)]
+    return list(filter(None, [own, answers if corrected else None])) or [table.column(names[0])]
 
 
 def _labels_by_place(table: Table, ids: Collection[str], text: str | None) -> dict[str, str]:

@@ -1,13 +1,19 @@
 """Reads the labelled files and frames that `evaluate` and `fit` take."""
 
-import functools
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from scorer_service.api.answer_columns import answer_column
-from scorer_service.api.rows.entries import LABEL_COLUMN, Entry, table_entries
+from scorer_service.api.rows.entries import (
+    LABEL_COLUMN,
+    REQUEST_FIELDS,
+    STATE_FORMAT,
+    Asked,
+    Entry,
+    request_entries,
+    table_entries,
+)
 from scorer_service.api.rows.questions import check_questions, check_state, load_questions
 from scorer_service.errors import SetupError
 from scorer_service.quality.examples import Example
@@ -19,7 +25,6 @@ from scorer_service.tables.table import (
     ReadOptions,
     Table,
     is_blank,
-    problem_of,
 )
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -36,25 +41,30 @@ class LabelledRow(NamedTuple):
 
 def read_labelled(
     path: Path,
-    questions: Path | None,
+    questions: Path | Asked | None,
     column: str | None,
     options: ReadOptions,
     first_level: int | None = None,
     corrected: bool = False,
     whole_row: bool = False,
 ) -> tuple[list[LabelledRow], list[str]]:
-    """Return the rows, and notes on what was skipped."""
+    """Return the rows, and notes on what was skipped.
+
+    JSON Lines of requests, as `recordings export` prints them, have their own questions and state.
+    """
     notes: list[str] = []
-    if questions:
-        asked = check_questions(load_questions(questions))
-        known = [*asked, *[LABEL_COLUMN] * (len(asked) == 1), *([column] if column else [])]
-        table = open_table(path, options, [*known, *map(answer_column, asked)])
-        entries = table_entries(table, asked, column, corrected, whole_row, notes)
-    elif path.suffix.lower() in JSON_LINES and not column:
-        entries = _json_entries(table := open_table(path, options))
-    else:
+    if not questions and (path.suffix.lower() not in JSON_LINES or column):
         raise SetupError(f"{path} is read as a table, so it needs --questions FILE")
-    return _rows(table, entries, first_level, questions is not None, notes)
+    asked = check_questions(load_questions(questions)) if isinstance(questions, Path) else questions
+    asked = asked or {}
+    names = [name for id_, question in asked.items() for name in (id_, *question.columns)]
+    known = [*names, *[LABEL_COLUMN] * (len(asked) == 1), *([column] if column else [])]
+    table = open_table(path, options, [*known, *map(answer_column, names), STATE_FORMAT])
+    has_requests = path.suffix.lower() in JSON_LINES and table.titles.keys() >= REQUEST_FIELDS
+    if not asked or (has_requests and not any(map(table.find, names))):
+        return _rows(table, request_entries(table, asked), first_level, False, notes)
+    entries = table_entries(table, asked, column, corrected, whole_row, notes)
+    return _rows(table, entries, first_level, True, notes)
 
 
 def labelled_in_frame(
@@ -99,7 +109,7 @@ def _rows(
         if unknown := expected.keys() - asked.keys():
             raise SetupError(f"{where}: expected has {min(unknown)!r}, which is not a question")
         kept, labels = [], []
-        for id_, (sent, question) in asked.items():
+        for id_, (sent, question, _) in asked.items():
             if is_blank(value := sole_label(expected.get(id_))):
                 unlabelled += 1
                 continue
@@ -131,20 +141,3 @@ def _rows(
     ]
     skipped = {"answers that have no label": unlabelled, "rows that have no text": blank}
     return rows, notes + [f"Skipped {count} {what}." for what, count in skipped.items() if count]
-
-
-def _json_entries(table: Table) -> Iterator[Entry]:
-    # Most files repeat the same questions on every line.
-    checked = functools.cache(lambda written: check_questions(json.loads(written), where))
-    for line, cells, *_ in table.rows():
-        if problem := problem_of(cells, "state", "questions", "expected"):
-            yield Entry(line, None, {}, {}, problem)
-            continue
-        expected, where = cells.get("expected"), f"{table.path}: line {line}"
-        if not {"state", "questions"} <= cells.keys() or not isinstance(expected, dict):
-            raise SetupError(
-                f"{where} needs state, questions and an object named expected. "
-                "For flat rows, pass --questions FILE"
-            )
-        asked = {} if cells["state"] is None else checked(json.dumps(cells["questions"]))
-        yield Entry(line, cells["state"], asked, expected)

@@ -15,6 +15,7 @@ from scorer_service.v1 import scorer_pb2 as pb
 class Checked(NamedTuple):
     sent: pb.Question
     question: Question
+    columns: tuple[str, ...] = ()  # Besides its id, the names that its labels' column may have.
 
 
 def load_questions(path: Path) -> Json:
@@ -30,7 +31,9 @@ def load_questions(path: Path) -> Json:
 
 
 def check_questions(questions: object, where: str = "the questions") -> dict[str, Checked]:
-    """By id."""
+    """By id. Those that are checked already pass through."""
+    if isinstance(questions, dict) and {*map(type, questions.values())} == {Checked}:
+        return questions
     try:
         message = system_one.to_rpc({"model": "any", "state": "", "questions": questions})
         read = [q for q in read_request(message).questions if isinstance(q, Question)]

@@ -33,7 +33,7 @@ def unlabelled_rows(
     """A seeded random sample of up to `most` rows, without blank or repeated texts; and notes."""
     asked = check_questions(dict(questions))
     text = table.column(column) if column else None
-    labels = {own_label_column(table, id_, len(questions) == 1) for id_ in questions}
+    labels = {own_label_column(table, [id_], len(questions) == 1) for id_ in questions}
     not_text = (added_columns(table.titles) | labels) - {text}
     notes = table.notes([] if text else [key for key in table.titles if key not in not_text])
     rng, kept = random.Random(0), list[tuple[Row, object]]()

@@ -1,4 +1,4 @@
-"""`scorer eval` and `scorer fit`, on scripted scores."""
+"""`scorer eval`, on scripted scores."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import pytest
 
 from scorer_service.api.rows.labelled import read_labelled
 from scorer_service.api.session import Session
-from scorer_service.cli import evaluate
+from scorer_service.api.workflows import evaluate_files
 from scorer_service.errors import SetupError
 from scorer_service.settings import load_settings
 from scorer_service.tables.table import ReadOptions
@@ -122,7 +122,7 @@ def test_a_rival_model_gets_none_of_the_first_ones_settings(tmp_path, scripted, 
         )
 
     adapters = []
-    monkeypatch.setattr(evaluate, "connected", connected)
+    monkeypatch.setattr(evaluate_files, "connected", connected)
     (tmp_path / "rows.csv").write_text("text,team\nHi,billing\n")
     result = invoke(
         tmp_path, "eval", tmp_path / "rows.csv", *QUESTIONS, "--against-model", "b", adapter="mine"

@@ -1,4 +1,4 @@
-"""A moment, as an operator types it."""
+"""A moment, as an operator types and reads it."""
 
 import datetime
 import re
@@ -22,6 +22,10 @@ def unix_time(text: str) -> float:
     if seconds < time.time():
         raise SetupError(f"{text} has passed; to end a key now, revoke it")
     return min(seconds, LATEST)
+
+
+def utc_time(unix_s: float) -> str:
+    return datetime.datetime.fromtimestamp(unix_s, datetime.UTC).isoformat(timespec="seconds")
 
 
 def expiry(text: str | None) -> float | None:
