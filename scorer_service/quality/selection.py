@@ -32,19 +32,18 @@ class Candidate(NamedTuple):
 
 FEATURE_COSTS = {
     ("encoder",): 0,
-    # All of a request's heads on the state alone share one pass.
     ("state_taps",): 1,
     ("state_taps", "encoder"): 1,
-    ("question_taps",): 2,
-    ("question_taps", "encoder"): 2,
+    ("question_taps",): 1,
+    ("question_taps", "encoder"): 1,
 }
 CANDIDATES = [
     *(Candidate(Method.HEAD, *pair) for pair in FEATURE_COSTS.items()),
     *(Candidate(Method.ORDINAL, *pair) for pair in FEATURE_COSTS.items()),
-    Candidate(Method.ORDINAL, (SCORES,), 3),
-    Candidate(None, (SCORES,), 3),
-    Candidate(Method.TEMPERATURE, (SCORES,), 3),
-    Candidate(Method.TEMPERATURE_AND_BIAS, (SCORES,), 3),
+    Candidate(Method.ORDINAL, (SCORES,), 2),
+    Candidate(None, (SCORES,), 2),
+    Candidate(Method.TEMPERATURE, (SCORES,), 2),
+    Candidate(Method.TEMPERATURE_AND_BIAS, (SCORES,), 2),
 ]
 
 
@@ -103,6 +102,8 @@ def choose(rows: Rows, candidates: Sequence[Candidate]) -> Choice:
         for candidate, own in losses.items()
         if np.mean(own - best) <= np.std(own - best, ddof=1) / np.sqrt(len(own))
     ]
+    # On a scale, any other method can give two peaks, so it must win clearly.
+    close = [candidate for candidate in close if candidate.method is Method.ORDINAL] or close
     chosen = min(close, key=lambda candidate: (candidate.cost, losses[candidate].mean()))
     log_probs, temperature = tried[chosen]
     if correction := _learn(chosen, rows):
