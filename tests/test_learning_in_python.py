@@ -13,7 +13,10 @@ import pytest
 
 from scorer_service import AsyncScorer, NotFound, Scorer, SetupError
 from scorer_service.api.rows.labelled import labelled_in_frame
+from scorer_service.api.workflows.evaluate import Run, report_on
 from scorer_service.fits.lookup import Fits
+from scorer_service.judging.answers import Answer
+from scorer_service.quality.thresholds import Aim, Outcome
 from scorer_service.service import served_model
 from tests.bodies import NOUL, ROOT, choice
 from tests.fits.samples import leaning
@@ -46,6 +49,7 @@ def local(model, monkeypatch):
         yield lambda **settings: stack.enter_context(Scorer(MODEL, **settings))
 
 
+@pytest.mark.filterwarnings("error:there is no folder")
 def test_the_manuals_ten_lines(tmp_path, monkeypatch, capsys):
     manual = (ROOT / "docs/python.md").read_text().partition("## Learning")[2]
     code = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[0]
@@ -141,6 +145,18 @@ def test_evaluate_against_a_server(scripted):
     assert asyncio.run(in_a_loop()) == report
 
 
+def test_evaluate_says_what_a_classifiers_own_flags_let_pass():
+    rows, _ = labelled_in_frame(
+        pd.DataFrame({"text": list("abcd"), "q": [True, True, True, False]}), {"q": NOUL}
+    )
+    examples = [row.examples[0] for row in rows]
+    yeses, flagged = [0.9, 0.1, 0.4, 0.8], [False, False, True, False]
+    outcomes = [Outcome(e, Answer((y, 1 - y), 1)) for e, y in zip(examples, yeses, strict=True)]
+    run = Run("model", ["q@1"], set(), outcomes, dict(zip(map(id, examples), flagged, strict=True)))
+    [note] = report_on([run], Aim(), "rows", []).notes
+    assert "flagged 1 of 4 answers, and let 2 wrong ones pass. It missed 1 of 3 true" in note
+
+
 def test_a_classifier_brings_its_own_question(model, tmp_path):
     first = leaning(names=("z", "a"), question_id="desk")
     second = replace(leaning(names=("b", "c"), question_id="desk"), version=2)
@@ -152,6 +168,7 @@ def test_a_classifier_brings_its_own_question(model, tmp_path):
     ):
         pinned = scorer.evaluate(old, ["team@1"], progress=False)["team"]
         assert [(option.option, option.rows) for option in pinned.options] == [("z", 2), ("a", 1)]
+        assert "flagged 3 of 3" in scorer.evaluate(old, ["team@1"], progress=False).notes[-1]
         with pytest.raises(SetupError, match="is not one of b, c"):
             scorer.evaluate(old, ["team"], progress=False)
         with pytest.raises(NotFound):

@@ -137,7 +137,7 @@ class Scorer:
         from scorer_service.api.workflows.sample import frame_sampling
 
         sampling = frame_sampling(self._sessions.settings, frame, questions, rows, column, progress)
-        self._sessions.for_questions(sampling.questions).run(sampling.pick)
+        self._sessions.for_questions(sampling.questions, expects_fits=False).run(sampling.pick)
         return cast(Frame, sampling.picked_from(frame))
 
     def evaluate(
@@ -275,7 +275,7 @@ class AsyncScorer:
         sampling = await asyncio.to_thread(
             frame_sampling, self._settings, frame, questions, rows, column, progress
         )
-        session = await self._session(Asking(questions))
+        session = await self._session(Asking(questions), expects_fits=False)
         await asyncio.wrap_future(session.begin(sampling.pick))
         return cast(Frame, sampling.picked_from(frame))
 
@@ -303,10 +303,10 @@ class AsyncScorer:
         finally:
             stop.set()
 
-    async def _session(self, asking: Asking) -> Session:
+    async def _session(self, asking: Asking, expects_fits: bool = True) -> Session:
         if (sessions := await self._sessions()).settled:
             return sessions.current
-        return await asyncio.to_thread(sessions.for_questions, asking.questions)
+        return await asyncio.to_thread(sessions.for_questions, asking.questions, expects_fits)
 
     async def _sessions(self) -> Sessions:
         self._opening = self._opening or asyncio.create_task(

@@ -52,14 +52,15 @@ class Sessions:
         registry = self.current.registry
         return not (self._needs or self._folder_to_check or (registry and registry.unserved))
 
-    def for_questions(self, questions: Asked) -> Session:
+    def for_questions(self, questions: Asked, expects_fits: bool = True) -> Session:
         """It loads the language model on this thread, if they are the first to need it."""
         if self.settled:
             return self.current
         refuse_fork()  # There, a lock may be held for ever.
-        folder, self._folder_to_check = self._folder_to_check, None
-        if folder and not folder.exists():
-            warn([f"there is no folder of fits {folder} yet, so answers are unfitted"])
+        if expects_fits:
+            folder, self._folder_to_check = self._folder_to_check, None
+            if folder and not folder.exists():
+                warn([f"there is no folder of fits {folder} yet, so answers are unfitted"])
         asked = list(_read(questions))
         if (needs := self._needs) and needs.language_model(asked):
             self.with_language_model()

@@ -96,8 +96,8 @@ def _print(report: Report) -> None:
         print_table(["option", "rows", "precision", "recall"], reports.option_rows(metrics))
         if wrong := metrics.wrong_rows:
             print_table(
-                ["line", "label", "wrong answer", "text"],
-                ([str(w.line), w.expected, w.answered, w.text] for w in wrong[:LISTED_WRONG_ROWS]),
+                ["where", "label", "wrong answer", "text"],
+                ([w.place, w.expected, w.answered, w.text] for w in wrong[:LISTED_WRONG_ROWS]),
             )
         if len(wrong) > LISTED_WRONG_ROWS:
             lines.append(f"--html and --json list all {len(wrong)} wrong rows.")

@@ -26,15 +26,25 @@ class Copies(NamedTuple):
 
 
 def find_copies(states: Sequence[str]) -> Copies:
-    sketches = np.stack([sketch_of(state) for state in states])
+    return _copies(np.stack([sketch_of(state) for state in states]))
+
+
+def _copies(sketches: Sketches) -> Copies:
+    rows = len(sketches)
     first, second, shared = _likely_pairs(sketches)
     for similarity in SIMILARITIES:
         near = shared >= (least := round(similarity * SKETCH_BYTES))
-        links = coo_array((np.ones(near.sum()), (first[near], second[near])), (len(states),) * 2)
+        links = coo_array((np.ones(near.sum()), (first[near], second[near])), (rows, rows))
         count, groups = connected_components(links, directed=False)
-        if count >= FEWEST_GROUPS and np.bincount(groups).max() <= len(states) / 2:
+        if count >= FEWEST_GROUPS and np.bincount(groups).max() <= rows / 2:
             return Copies(groups, NearCopies(np.ascontiguousarray(sketches.T), least))
-    return Copies(np.arange(len(states)), None)
+    if count <= FEWEST_GROUPS:
+        return Copies(np.arange(rows), None)
+    # Most rows are one template. They count singly, and must not hide the copies among the rest.
+    others = groups != np.bincount(groups).argmax()
+    rest, groups = _copies(sketches[others]), np.arange(rows, 2 * rows)
+    groups[others] = rest.groups
+    return Copies(groups, rest.known)
 
 
 def _likely_pairs(sketches: Sketches) -> NDArray[np.int64]:

@@ -73,6 +73,7 @@ class OptionFigures(BaseModel):
 
 class WrongRow(BaseModel):
     line: int
+    place: str  # In words, with the file's name.
     expected: str
     answered: str
     confidence: float
@@ -209,6 +210,7 @@ def _wrong_rows(outcomes: Sequence[Outcome]) -> list[WrongRow]:
     return [
         WrongRow(
             line=outcome.example.line,
+            place=outcome.example.place,
             expected=(names := _names(outcome))[0],
             answered=names[1],
             confidence=outcome.answer.confidence,

@@ -83,8 +83,8 @@ def figures(metrics: Metrics) -> dict[str, str]:
 
 def findings(metrics: Metrics) -> list[str]:
     sentences = []
-    wanted = f"{metrics.wanted_precision * 100:g}% precision"
-    wanted += f" within {metrics.within} of the label" if metrics.within else ""
+    within = f" within {metrics.within} of the label" if metrics.within else ""
+    wanted = f"{metrics.wanted_precision * 100:g}% precision{within}"
     if metrics.too_few_rows:
         aim = (
             "recommend a threshold"
@@ -93,7 +93,8 @@ def findings(metrics: Metrics) -> list[str]:
         )
         right = round(metrics.accuracy_within * metrics.rows)
         sentences.append(
-            f"The model got {right} of {metrics.rows} right. These are too few rows to {aim}."
+            f"The model got {right} of {metrics.rows}{within or ' right'}. "
+            f"These are too few rows to {aim}."
         )
     elif not metrics.better_than_guessing:
         sentences.append(

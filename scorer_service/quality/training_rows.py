@@ -8,7 +8,7 @@ from scorer_service.fits.fit import state_digest
 from scorer_service.judging.ordering import places_in
 from scorer_service.judging.questions import Question
 from scorer_service.judging.state_text import key_order, with_keys_in
-from scorer_service.quality.copies import Copies, find_copies
+from scorer_service.quality.copies import FEWEST_GROUPS, Copies, find_copies
 from scorer_service.quality.examples import Example, option_names
 
 LISTED_DISAGREEMENTS = 10
@@ -42,6 +42,11 @@ def training_rows(group: Sequence[Example], asked: Question) -> TrainingRows:
         notes.append(
             f"{name}: {copied} rows are near copies of others. All were learned from, but the "
             "figures count each such set once."
+        )
+    if not copies.known and len(examples) > FEWEST_GROUPS:
+        notes.append(
+            f"{name}: the rows are a few texts that differ only in numbers, case or punctuation. "
+            "Copies could not be held out together, so the figures say nothing about other texts."
         )
     return TrainingRows(examples, order, copies, notes + _disagreements(near.values()))
 

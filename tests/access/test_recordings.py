@@ -98,6 +98,13 @@ def test_flagged_answers_come_back_as_labels_beside_the_first_ones(
         1,
         True,
     ]
+    header, _, body = (tmp_path / "review.csv").read_bytes().partition(b"\n")
+    (tmp_path / "upper.csv").write_bytes(header.upper() + b"\n" + body)
+    upper, lower = (
+        [(row.state, row.examples[0].label) for row in read(name)]
+        for name in ("upper.csv", "review.csv")
+    )
+    assert upper == lower
     with pytest.raises(SetupError, match="pass --corrected"):
         read_labelled(tmp_path / "review.csv", questions, None, ReadOptions())
     again = operator.attempt("recordings", "export", "--out", tmp_path / "review.csv")

@@ -112,6 +112,18 @@ def test_eval_compares_two_wordings_and_lists_options_and_wrong_rows(tmp_path, s
     assert [row["line"] for row in report["questions"]["q"]["wrong_rows"]] == list(range(2, 18, 2))
     page = (tmp_path / "report.html").read_text()
     assert all(words in page for words in ("rows.csv", "Which?", "&lt;i&gt;cat 0", "is better"))
+    assert "line 2 of rows.csv" in page
+
+
+def test_wrong_rows_name_their_files(tmp_path, scripted):
+    scripted.engine.scores = lambda _: [-1, -9]
+    (asked := tmp_path / "q.json").write_text(json.dumps({"q": choice("dog", "cat")}))
+    for path in (files := [tmp_path / "a.csv", tmp_path / "b.csv"]):
+        path.write_text("text,q\nPurr,cat\nWoof,dog\n")
+    result = invoke(
+        tmp_path, "eval", *files, "--questions", asked, target=scripted.target, api_key=KEY
+    )
+    assert all(f"line 2 of {path.name}" in result.stdout for path in files)
 
 
 def test_a_rival_model_gets_none_of_the_first_ones_settings(tmp_path, scripted, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 from scorer_service.errors import SetupError
 from scorer_service.fits.folder import Folder
 from scorer_service.fits.lookup import Fits
+from scorer_service.fits.near_copies import sketch_of
 from scorer_service.judging.questions import JsonText, Kind, Request
 from scorer_service.judging.state_text import key_order, with_keys_in
 from scorer_service.quality.copies import find_copies
@@ -83,6 +84,20 @@ def test_texts_from_one_template_are_not_all_one_row():
     assert len(find_copies([text + footer * 3 for text, _ in ROWS]).distinct) > 90
     assert len(find_copies([f"Is {n} prime?" for n in range(50)]).distinct) == 50
     assert len(find_copies([text for text, _ in ROWS]).distinct) == len(ROWS)
+
+
+def test_a_common_template_hides_no_copies_among_the_other_rows():
+    copied = [f"{text} #{n}" for text, _ in ROWS[:24] for n in range(3)]
+    copies = find_copies([*copied, *(f"Is {n} prime?" for n in range(80))])
+    assert len(copies.distinct) == 24 + 80
+    assert copies.known.holds(sketch_of(ROWS[0][0]))
+    assert not copies.known.holds(sketch_of("Is 97 prime?"))
+
+
+def test_fit_says_when_the_rows_are_only_a_few_texts(served):
+    rows = [(f"{text} #{n}", place % 2) for place, (text, _) in enumerate(ROWS) for n in range(6)]
+    assert "a few texts" in " ".join(fitter_of(served, YES_NO, rows[:48]).notes)
+    assert "a few texts" not in " ".join(fitter_of(served, YES_NO, rows[:72]).notes)
 
 
 def test_a_near_copy_of_a_training_row_counts_as_seen(ask):

@@ -102,3 +102,9 @@ def test_the_interval_is_scipys(right, rows):
 def test_too_few_rows_are_told_from_a_guesser(cats, dogs, wrong, words):
     rows = [((0.9, 0.1), 0)] * cats + [((0.1, 0.9), 1)] * dogs + [((0.1, 0.9), 0)] * wrong
     assert words in findings(measure(outcomes(PET, *rows), Aim()))[0]
+
+
+def test_near_answers_are_not_called_right():
+    scale = question(Kind.SCORE, "low", "middle", "high")
+    near = Outcome(Example(1, "q", "text", scale, 0), Answer((0.1, 0.8, 0.1), 1))
+    assert "got 1 of 1 within 1 of the label." in findings(measure([near], Aim(within=1)))[0]

@@ -14,11 +14,12 @@ from scorer_service.api.session import Session
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.ordering import outline, places_in
+from scorer_service.judging.questions import Kind
 from scorer_service.quality.comparison import compare
 from scorer_service.quality.examples import Example, report_groups
 from scorer_service.quality.metrics import Metrics, measure
 from scorer_service.quality.report import Report, Rival, figures, findings
-from scorer_service.quality.thresholds import Aim, Outcome
+from scorer_service.quality.thresholds import YES, Aim, Outcome
 from scorer_service.rpc.responses import read_answer
 from scorer_service.v1 import scorer_pb2 as pb
 
@@ -30,6 +31,7 @@ class Run(NamedTuple):
     classifiers: list[str]
     notes: set[str]
     outcomes: list[Outcome | None]  # For each example in turn; None if a fit has seen its row.
+    flags: dict[int, bool]  # By an example's identity: whether its classifier asked for review.
 
 
 class QuestionReport(Metrics):
@@ -92,7 +94,7 @@ def answer_rows(
     work = itertools.takewhile(
         lambda _: not (stop and stop.is_set()), enumerate(map(request, rows))
     )
-    model_id, classifiers, outcomes = "", set(), {}
+    model_id, classifiers, outcomes, flags = "", set(), {}, {}
     notes = {f"{name} was asked in the words that it was made with." for name in named.values()}
     with progress(len(rows)) as advance:
         for index, result in session.as_they_come(work):
@@ -103,13 +105,15 @@ def answer_rows(
                 None if answer.seen_in_fit else Outcome(example, _in_order(answer, example))
                 for example, answer in zip(examples, result.answers, strict=True)
             ]
-            verdicts = (a.verdict for a in result.answers if a.HasField("verdict"))
-            classifiers |= {f"{verdict.classifier}@{verdict.version}" for verdict in verdicts}
+            for example, answer in zip(examples, result.answers, strict=True):
+                if answer.HasField("verdict"):
+                    classifiers.add(f"{answer.verdict.classifier}@{answer.verdict.version}")
+                    flags[id(example)] = answer.verdict.needs_review
             model_id = result.model
             notes |= near_misses(result)
             advance(1)
     in_order = [outcome for index in sorted(outcomes) for outcome in outcomes[index]]
-    return Run(model_id, sorted(classifiers), notes, in_order)
+    return Run(model_id, sorted(classifiers), notes, in_order, flags)
 
 
 def report_on(
@@ -134,6 +138,11 @@ def report_on(
         {title: [by_example[id(e)][run] for e in group] for title, group in groups.items()}
         for run in range(len(runs))
     )
+    notes += [
+        _about_flags(title, outcomes, runs[0].flags, aim)
+        for title, outcomes in ours.items()
+        if all(id(example) in runs[0].flags for example, _ in outcomes)
+    ]
     return Report(
         model=runs[0].model_id,
         data=data,
@@ -143,6 +152,22 @@ def report_on(
         left_out_as_training_rows=left_out,
         notes=notes,
     )
+
+
+def _about_flags(title: str, outcomes: list[Outcome], flags: dict[int, bool], aim: Aim) -> str:
+    """The figures' thresholds are those that these rows would prove, not the classifier's own."""
+    passed = [outcome for outcome in outcomes if not flags[id(outcome.example)]]
+    wrong = [example for example, answer in passed if not aim.accepts(answer.best, example)]
+    note = (
+        f"{title}: the classifier keeps its own threshold. It flagged "
+        f"{len(outcomes) - len(passed)} of {len(outcomes)} answers, and let {len(wrong)} wrong "
+        "ones pass."
+    )
+    if outcomes[0].example.question.kind is Kind.YES_NO:
+        missed = sum(example.label == YES for example in wrong)
+        yeses = sum(example.label == YES for example, _ in outcomes)
+        note += f" It missed {missed} of {yeses} true yeses without a flag."
+    return note
 
 
 def _rival(
