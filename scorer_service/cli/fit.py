@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from scorer_service.api.rows.labelled import read_labelled
+from scorer_service.api.rows.labelled import file_source
 from scorer_service.api.rows.questions import load_questions
+from scorer_service.api.rows.training import Training, read_training
 from scorer_service.api.rows.unlabelled import read_unlabelled
 from scorer_service.api.workflows.fit import FitOptions, fit_examples
 from scorer_service.api.workflows.fit_results import FitResult, FitResults
@@ -15,8 +16,7 @@ from scorer_service.cli import options
 from scorer_service.cli.common import ModelOption
 from scorer_service.cli.terminal import print_lines, print_table, progress
 from scorer_service.errors import SetupError
-from scorer_service.quality.examples import Example
-from scorer_service.quality.report import figures, findings
+from scorer_service.quality.report import figures
 from scorer_service.quality.thresholds import Aim
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import load_settings
@@ -34,6 +34,14 @@ def fit(
     questions: options.QuestionsOption = None,
     name: Annotated[
         str | None, typer.Option(help="The classifier's name.", show_default="the question's id")
+    ] = None,
+    teach: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="The model labels N of the texts that have no label, and a classifier on the "
+            "encoder learns from those and from your labels, if you have any.",
+        ),
     ] = None,
     column: options.ColumnOption = None,
     corrected: options.CorrectedOption = False,
@@ -67,31 +75,22 @@ def fit(
 ) -> None:
     """Learn from your labels, and add a version of a classifier. Serve it with SCORER_FITS=DIR."""
     settings = load_settings(model=model).model_copy(update={"fits": out})
-    if equally_common and (not questions or type_temperature):
+    aim = Aim(precision, recall, within)
+    chosen = FitOptions(name, aim, not not_live, equally_common, type_temperature, teach)
+    chosen.check(settings)
+    if not equally_common:
+        how = questions, column, reading, corrected, whole_row, bool(teach)
+        training = read_training([file_source(path, *how) for path in data], first_level, teach)
+    elif questions and not type_temperature:
+        training = _unlabelled(data, questions, column, reading)
+    else:
         raise SetupError("--equally-common needs --questions FILE, and no --type-temperature")
-    examples: list[Example] = []
-    notes: list[str] = []
-    for path in data:
-        if equally_common and questions:
-            asked = load_questions(questions)
-            texts, said = read_unlabelled(path, asked, column, reading, MOST_UNLABELLED_ROWS)
-            notes += said
-            examples += [example for row in texts for example in row.examples]
-        else:
-            read = read_labelled(
-                path, questions, column, reading, first_level, corrected, whole_row
-            )
-            examples += [example for row in read[0] for example in row.examples]
-            notes += read[1]
-    chosen = FitOptions(
-        name, Aim(precision, recall, within), not not_live, equally_common, type_temperature
-    )
-    chosen.check(settings, examples)
+    aim.require_use([*training.examples, *training.to_teach])
     served = load_model(settings, fitting=True)
 
     async def run() -> FitResults:
         async with served.running():
-            return await fit_examples(served, out, examples, chosen, progress, notes)
+            return await fit_examples(served, out, training, chosen, progress)
 
     results = asyncio.run(run())
     for result in results.values():
@@ -99,13 +98,27 @@ def fit(
     print_lines([*results.all_notes, f"Serve with SCORER_FITS={out}"])
 
 
+def _unlabelled(
+    data: list[Path], questions: Path, column: str | None, reading: ReadOptions
+) -> Training:
+    training, asked = Training([], []), load_questions(questions)
+    for path in data:
+        rows, notes = read_unlabelled(path, asked, column, reading, MOST_UNLABELLED_ROWS)
+        training.examples.extend(example for row in rows for example in row.examples)
+        training.notes.extend(notes)
+    return training
+
+
 def _print_figures(result: FitResult) -> None:
-    if result.before and result.after:
-        old, new = figures(result.before), figures(result.after)
-        header = [result.title, "before", f"after: {result.method}"]
-        print_table(header, ([key, old[key], new[key]] for key in old))
-        print_lines(["These figures are from held-out rows.", *findings(result.after), ""])
-    else:
+    if not (new := result.figures):
         print_lines(
             [f"{result.title} has no figures and no threshold, as it was made without labels."]
         )
+        return
+    if result.before:
+        columns = {"before": figures(result.before), f"after: {result.method}": new}
+    else:
+        columns = {result.method: new}
+    rows = ([key, *(column[key] for column in columns.values())] for key in new)
+    print_table([result.title, *columns], rows)
+    print_lines(["These figures are from held-out rows.", *result.findings, ""])

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -45,24 +45,43 @@ def list_fits(
         entries = [
             {"name": fit.name, "version": fit.version, "live": live, "created": fit.created or None}
             | {"method": fit.correction.method, "inputs": fit.inputs, "rows": len(fit.row_hashes)}
-            | {"figures": fit.figures and asdict(fit.figures), "model": fit.basis.model}
+            | {"people_labelled": fit.people_labelled, "model_labelled": fit.model_labelled}
+            | {"figures": _figures(fit), "model": fit.basis.model}
             for fit, live in versions
         ]
         typer.echo(json.dumps(entries, indent=2))
         return
+    taught = [fit for fit, _ in versions if fit.model_labelled]
+    shares = ["accuracy", "agreement"] if taught else ["accuracy"]
     rows = (
         [
             str(fit),
             "live" if live else "",
             fit.method_in_words,
             str(len(fit.row_hashes)),
-            f"{fit.figures.accuracy:.3f}" if fit.figures else "-",
+            *(_share(fit, name) for name in shares),
             _thresholds(fit),
         ]
         for fit, live in versions
     )
-    print_table(["version", "", "method", "rows", "accuracy", "threshold"], rows)
+    print_table(["version", "", "method", "rows", *shares, "threshold"], rows)
+    if taught:
+        from scorer_service.quality.report import ON_AGREEMENT, origin  # Slow to import.
+
+        print_lines([*map(origin, taught), ON_AGREEMENT])
     print_lines(f"Every other {kind} question gets a fitted temperature." for kind in folder.types)
+
+
+def _figures(fit: Fit) -> dict[str, Any] | None:
+    if not fit.figures:
+        return None
+    names = {"accuracy": "agreement", "precision": "wanted_agreement"} if fit.model_labelled else {}
+    return {names.get(name, name): value for name, value in asdict(fit.figures).items()}
+
+
+def _share(fit: Fit, name: str) -> str:
+    figures = _figures(fit) or {}
+    return f"{figures[name]:.3f}" if name in figures else "-"
 
 
 def _thresholds(fit: Fit) -> str:

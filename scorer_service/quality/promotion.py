@@ -62,6 +62,9 @@ def _fitted_before(example: Example, current: Fits) -> Fit | None:
 
 def why_too_few_labels(new: Fit, live: Fit | None) -> str | None:
     """Words that complete "because". It takes no model to tell."""
+    if live and new.model_labelled and live.people_labelled > new.people_labelled:
+        counts = f"{live.people_labelled} of people's labels, and this one from"
+        return f"{live} was made from {counts} {new.people_labelled or 'none'}"
     has, had = _labelled(new), _labelled(live) if live else {}
     if len(has) == 1:
         return f"all of its rows are labelled {next(iter(has.values()))}"
@@ -96,8 +99,11 @@ async def why_worse(evaluator: Evaluator, new: Fitted, live: Fit) -> str | None:
         new.fit.question
     ):
         return None
+    # The model's labels can judge only between two versions that have no others.
+    by_model = all(fit.model_labelled and not fit.people_labelled for fit in (new.fit, live))
+    held_out = [o for o in new.held_out if by_model or o.example.taught is None]
     seen, unseen = list[Outcome](), list[Outcome]()
-    for outcome in new.held_out:
+    for outcome in held_out:
         was_trained_on = live.was_made_from(State(outcome.example.state), asked)
         (seen if was_trained_on else unseen).append(outcome)
 
@@ -107,14 +113,16 @@ async def why_worse(evaluator: Evaluator, new: Fitted, live: Fit) -> str | None:
     right = [given.best == places[e.label] for e, given in zip(as_live, answers, strict=True)]
     paired = compare([outcome.correct for outcome in unseen], right)
     if paired.p_value < SIGNIFICANCE:
-        counts = f"{sum(o.correct for o in unseen)} right and {live} has {sum(right)}"
+        matched = "that agree with the model" if by_model else "right"
+        counts = f"{sum(o.correct for o in unseen)} {matched} and {live} has {sum(right)}"
         worse = paired.only_second_right > paired.only_first_right
         return f"of {len(unseen)} rows that neither saw, it has {counts}" if worse else None
 
     # Rows that the live one was made from cannot test it, but its own held-out figure can stand
     # in. New rows are often harder, so they count only if the new version merely guesses.
-    comparable = seen if new.after.better_than_guessing else list(new.held_out)
-    if live.figures and len(comparable) >= MIN_ROWS:
+    comparable = seen if new.after.better_than_guessing else held_out
+    same_measure = live.basis.model == new.fit.basis.model if by_model else not live.model_labelled
+    if live.figures and same_measure and len(comparable) >= MIN_ROWS:
         ours, theirs = (
             sum(o.correct for o in comparable),
             round(live.figures.accuracy * live.figures.rows),
@@ -124,5 +132,5 @@ async def why_worse(evaluator: Evaluator, new: Fitted, live: Fit) -> str | None:
             accuracies = (
                 f"{ours / len(comparable):.2f}, and that of {live} is {live.figures.accuracy:.2f}"
             )
-            return f"its held-out accuracy is {accuracies}"
+            return f"its held-out {'agreement' if by_model else 'accuracy'} is {accuracies}"
     return None

@@ -5,11 +5,15 @@ from importlib.resources import files
 import jinja2
 from pydantic import BaseModel
 
+from scorer_service.fits.fit import Fit
 from scorer_service.quality.comparison import Comparison
 from scorer_service.quality.metrics import Metrics, Routing, Side
 
 HTML_MARK = '<meta name="generator" content="scorer eval">'
-
+ON_AGREEMENT = (
+    "Where the model labelled rows, the figures and the threshold measure agreement with its "
+    "labels, which may be wrong. scorer eval on people's labels measures accuracy."
+)
 
 MEANINGS = {
     "accuracy": "The share of rows whose likeliest option is the label.",
@@ -60,7 +64,17 @@ def verdict(comparison: Comparison, rival: str) -> str:
     )
 
 
-def figures(metrics: Metrics) -> dict[str, str]:
+def origin(fit: Fit) -> str:
+    """Of a version with model-labelled rows."""
+    return (
+        f"{fit} was made from {fit.model_labelled} rows that {fit.basis.model} labelled, and "
+        f"{fit.people_labelled or 'none'} that people did."
+    )
+
+
+def figures(metrics: Metrics, taught: bool = False) -> dict[str, str]:
+    """With `taught`, some labels are the model's, and matching them does not mean being right."""
+    matches = "agreement" if taught else "accuracy"
     low, high = metrics.accuracy_interval
     of_scale = {}
     if metrics.score_mae is not None:
@@ -68,10 +82,10 @@ def figures(metrics: Metrics) -> dict[str, str]:
         ranks = metrics.rank_correlation
         of_scale["rank correlation"] = "-" if ranks is None else f"{ranks:.3f}"
     if metrics.within:
-        of_scale[f"accuracy within {metrics.within}"] = f"{metrics.accuracy_within:.3f}"
+        of_scale[f"{matches} within {metrics.within}"] = f"{metrics.accuracy_within:.3f}"
     return {
         "rows": str(metrics.rows),
-        "accuracy (95% interval)": f"{metrics.accuracy:.3f} ({low:.2f} to {high:.2f})",
+        f"{matches} (95% interval)": f"{metrics.accuracy:.3f} ({low:.2f} to {high:.2f})",
         "majority-class rate": f"{metrics.majority_rate:.3f}",
         "NLL": f"{metrics.nll:.3f}",
         "Brier": f"{metrics.brier:.3f}",
@@ -81,10 +95,10 @@ def figures(metrics: Metrics) -> dict[str, str]:
     }
 
 
-def findings(metrics: Metrics) -> list[str]:
-    sentences = []
+def findings(metrics: Metrics, taught: bool = False) -> list[str]:
+    sentences, who = [], "the student" if taught else "the model"
     within = f" within {metrics.within} of the label" if metrics.within else ""
-    wanted = f"{metrics.wanted_precision * 100:g}% precision{within}"
+    wanted = f"{metrics.wanted_precision * 100:g}% {'agreement' if taught else 'precision'}{within}"
     if metrics.too_few_rows:
         aim = (
             "recommend a threshold"
@@ -92,27 +106,28 @@ def findings(metrics: Metrics) -> list[str]:
             else "tell whether it beats guessing the commonest label, or to recommend a threshold"
         )
         right = round(metrics.accuracy_within * metrics.rows)
-        sentences.append(
-            f"The model got {right} of {metrics.rows}{within or ' right'}. "
-            f"These are too few rows to {aim}."
+        got = (
+            f"The student agreed on {right} of {metrics.rows}{within}"
+            if taught
+            else f"The model got {right} of {metrics.rows}{within or ' right'}"
         )
+        sentences.append(f"{got}. These are too few rows to {aim}.")
     elif not metrics.better_than_guessing:
         sentences.append(
-            "On these rows the model is no better than guessing the commonest label, "
+            f"On these rows {who} is no better than guessing the commonest label, "
             "so no threshold is recommended."
         )
     elif metrics.sides:
-        sentences += [_about_side(side, wanted, metrics.wanted_recall) for side in metrics.sides]
+        sentences += [_about_side(s, wanted, metrics.wanted_recall, taught) for s in metrics.sides]
         if metrics.caught_or_flagged is not None:
-            sentences.append(
-                f"{metrics.caught_or_flagged:.0%} of true yeses were caught or flagged."
-            )
+            yeses = "the rows labelled yes" if taught else "true yeses"
+            sentences.append(f"{metrics.caught_or_flagged:.0%} of {yeses} were caught or flagged.")
     elif routing := metrics.routing:
         low, high = routing.precision_interval
         sentences.append(
             f"For {wanted}, act where {_condition(routing)}. "
             f"That covers {routing.coverage:.0%} of rows, of which {routing.precision:.0%} "
-            f"({low:.0%} to {high:.0%}) were right."
+            f"({low:.0%} to {high:.0%}) {'agreed' if taught else 'were right'}."
         )
     else:
         sentences.append(f"No confidence threshold is sure to give {wanted} on new rows.")
@@ -121,22 +136,23 @@ def findings(metrics: Metrics) -> list[str]:
             f"About {metrics.rows_needed} labels in all would do, if the rest are answered as well."
         )
     elif metrics.too_few_rows:
-        sentences.append("Label more rows.")
+        sentences.append("Teach it with more rows." if taught else "Label more rows.")
     if metrics.confusions:
         listed = (f"{c.expected} taken for {c.answered} ({c.rows})" for c in metrics.confusions)
         sentences.append(f"Commonest confusions: {'; '.join(listed)}.")
     return sentences
 
 
-def _about_side(side: Side, wanted: str, recall: float | None) -> str:
+def _about_side(side: Side, wanted: str, recall: float | None, taught: bool) -> str:
     wanted += f" and {recall * 100:g}% recall" if recall and side.answer == "no" else ""
     if side.threshold is None:
         return f"Every {side.answer} needs review: no threshold is sure to give {wanted}."
     sign, words = (1, "least") if side.answer == "yes" else (-1, "most")
+    share = "an agreement" if taught else "a precision"
     return (
         f"For {wanted}, act on a {side.answer} where confidence is at least {side.threshold:.3f} "
-        f"(yes is at {words} {(1 + sign * side.threshold) / 2:.4f}). Those {side.rows} rows had a "
-        f"precision of {side.precision or 0:.0%} and a recall of {side.recall or 0:.0%}."
+        f"(yes is at {words} {(1 + sign * side.threshold) / 2:.4f}). Those {side.rows} rows had "
+        f"{share} of {side.precision or 0:.0%} and a recall of {side.recall or 0:.0%}."
     )
 
 

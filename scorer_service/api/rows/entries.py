@@ -10,13 +10,15 @@ from scorer_service.api.answer_columns import added_columns, answer_column
 from scorer_service.api.rows.questions import Checked, check_questions
 from scorer_service.errors import SetupError
 from scorer_service.intake import strict_json
+from scorer_service.judging.ordering import canonical
 from scorer_service.quality.labels import sole_label
 from scorer_service.spelling import folded
 from scorer_service.tables.table import Table, cell_text, is_blank, problem_of, state_of
 
 # With one question, its column may also have this name.
 LABEL_COLUMN = "label"
-REQUEST_FIELDS = {"state", "questions", "expected"}
+UNLABELLED_FIELDS = {"state", "questions"}
+REQUEST_FIELDS = UNLABELLED_FIELDS | {"expected"}
 # What `recordings export` writes: two columns of its table, and a field of its JSON Lines.
 STATE, STATE_FORMAT, VERDICTS = "state", "state_format", "verdicts"
 
@@ -31,8 +33,12 @@ class Entry(NamedTuple):
     problem: str | None = None  # Why its text or a label cannot be read.
 
 
-def request_entries(table: Table, given: Asked) -> Iterator[Entry]:
-    """Each line has its own questions. One `given` stands for the classifier so named."""
+def request_entries(table: Table, given: Asked, teaching: bool = False) -> Iterator[Entry]:
+    """Each line has its own questions. One `given` stands for the classifier so named.
+
+    In `teaching`, a line needs no labels. If any are `given`, only those stay without one.
+    """
+    wanted = {canonical(question.question) for question in given.values()}
     # Most files repeat the same questions on every line.
     checked = functools.cache(lambda written: check_questions(json.loads(written), where))
     for line, cells, *_ in table.rows():
@@ -40,18 +46,24 @@ def request_entries(table: Table, given: Asked) -> Iterator[Entry]:
             yield Entry(line, None, {}, {}, problem)
             continue
         expected, where = cells.get("expected"), f"{table.path}: line {line}"
-        if not cells.keys() >= REQUEST_FIELDS or not isinstance(expected, dict):
+        expected = {} if teaching and expected is None else expected
+        if not cells.keys() >= UNLABELLED_FIELDS or not isinstance(expected, dict):
             raise SetupError(
                 f"{where} needs state, questions and an object named expected. "
                 "For flat rows, pass --questions FILE"
             )
         asked = {} if cells["state"] is None else dict(checked(json.dumps(cells["questions"])))
         for key, name in _classifiers(cells.get(VERDICTS)).items():
-            if key in asked and not is_blank(sole_label(expected.get(key))):
+            if key in asked and (teaching or not is_blank(sole_label(expected.get(key)))):
                 question = _for_classifier(name, key, asked[key], given)
                 if (id_ := question.sent.id) == key or is_blank(expected.get(id_)):
                     del asked[key]
-                    asked[id_], expected[id_] = question, expected.pop(key)
+                    asked[id_], expected[id_] = question, expected.pop(key, None)
+        for key in list(asked) if teaching and given else ():
+            has_label = not is_blank(sole_label(expected.get(key)))
+            if not has_label and canonical(asked[key].question) not in wanted:
+                del asked[key]
+                expected.pop(key, None)
         yield Entry(line, cells["state"], asked, expected)
 
 
@@ -87,7 +99,9 @@ def table_entries(
     corrected: bool,
     whole_row: bool,
     notes: list[str],
+    teaching: bool = False,
 ) -> Iterator[Entry]:
+    """In `teaching`, a question needs no column of labels."""
     single, added = len(questions) == 1, added_columns(table.titles)
     state_format = table.find(STATE_FORMAT) if added else None
     text = table.column(name) if (name := STATE if state_format else column) else None
@@ -97,10 +111,16 @@ def table_entries(
         # By `fit --name`, a classifier can have another name than its question.
         notes.append(f"{table.path}: the answers of {answered[0]!r} were read as {own[0]!r}.")
         own += answered
-    if table.options.no_header and not all(map(table.find, questions)):
+    text_alone = teaching and len(table.titles) == 1
+    if table.options.no_header and not text_alone and not all(map(table.find, questions)):
         labels = {id_: [key] for id_, key in _labels_by_place(table, questions, text).items()}
     else:
         labels = {id_: _label_columns(table, names[id_], single, corrected) for id_ in questions}
+    for id_ in (id_ for id_, keys in labels.items() if not keys):
+        notes.append(_note_on_no_labels(table, names[id_], teaching))
+    if teaching:  # These would give the answer away, even where they are not read as labels.
+        suggested = (answer_column(name) for id_ in questions for name in names[id_])
+        added |= set(filter(None, map(table.find, [LABEL_COLUMN, *suggested]))) - {text}
     not_text = {key for keys in labels.values() for key in keys} | added
     if text in not_text:
         raise SetupError(f"--column {column} holds labels; name the column with the text")
@@ -146,15 +166,27 @@ def own_label_column(table: Table, names: list[str], single: bool) -> str | None
     return next(filter(None, map(table.find, names + [LABEL_COLUMN] * single)), None)
 
 
+def _suggestion_column(table: Table, names: list[str]) -> str | None:
+    return next(filter(None, map(table.find, map(answer_column, names))), None)
+
+
 def _label_columns(table: Table, names: list[str], single: bool, corrected: bool) -> list[str]:
-    own = own_label_column(table, names, single)
-    answers = next(filter(None, map(table.find, map(answer_column, names))), None)
-    if answers and not own and not corrected:
-        raise SetupError(
-            f"{table.path} has no column {names[0]!r}, and {answers!r} holds the model's own "
-            "answers. Once you have checked and corrected them, pass --corrected"
-        )
-    return list(filter(None, [own, answers if corrected else None])) or [table.column(names[0])]
+    answers = _suggestion_column(table, names) if corrected else None
+    return list(filter(None, [own_label_column(table, names, single), answers]))
+
+
+def _note_on_no_labels(table: Table, names: list[str], teaching: bool) -> str:
+    """Unless the model is to label the rows, it is an error."""
+    lack = f"{table.path} has no column {names[0]!r}"
+    if answers := _suggestion_column(table, names):
+        lack += f", and {answers!r} holds the model's own answers"
+        advice = "Once you have checked and corrected them, pass --corrected"
+        if not teaching:
+            raise SetupError(f"{lack}. {advice}")
+        return f"{lack}, so its rows count as unlabelled. {advice}."
+    if not teaching:
+        table.column(names[0])  # It raises, and lists the columns.
+    return f"{lack}, so its rows count as unlabelled."
 
 
 def _labels_by_place(table: Table, ids: Collection[str], text: str | None) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A pandas or polars frame as a table, so that files and frames are read by the same rules."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ KEYWORDS = {
     r"--column ?": "column=",
     r"Pass --name (\S+)": r'Pass name="\1"',
     r"--name": "name",
+    r"--teach": "teach",
 }
 
 
@@ -66,6 +68,14 @@ def plain_cells(column: Any) -> list[object]:
             return plain_cells(column[:half]) + plain_cells(column[half:])
         cause = f"{type(error).__name__}: {str(error)[:100]}"
         return [Unreadable("", f"the cell in {column.name!r} cannot be read: {cause}")]
+
+
+@contextlib.contextmanager
+def naming_keywords() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(with_keywords(str(error))) from None
 
 
 def with_keywords(message: str) -> str:

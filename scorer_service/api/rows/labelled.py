@@ -1,6 +1,7 @@
 """Reads the labelled files and frames that `evaluate` and `fit` take."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from scorer_service.api.rows.entries import (
     LABEL_COLUMN,
     REQUEST_FIELDS,
     STATE_FORMAT,
+    UNLABELLED_FIELDS,
     Asked,
     Entry,
     request_entries,
@@ -39,6 +41,12 @@ class LabelledRow(NamedTuple):
         return pb.EvaluateRequest(state=self.state, questions=self.sent)
 
 
+class Source(NamedTuple):
+    table: Table
+    entries: Callable[[list[str]], Iterator[Entry]]  # Reads it anew, and adds to these notes.
+    flat: bool  # Not JSON Lines of requests.
+
+
 def read_labelled(
     path: Path,
     questions: Path | Asked | None,
@@ -48,11 +56,21 @@ def read_labelled(
     corrected: bool = False,
     whole_row: bool = False,
 ) -> tuple[list[LabelledRow], list[str]]:
-    """Return the rows, and notes on what was skipped.
+    """Return the rows, and notes on what was skipped."""
+    source = file_source(path, questions, column, options, corrected, whole_row)
+    return labelled_rows(source, first_level)
 
-    JSON Lines of requests, as `recordings export` prints them, have their own questions and state.
-    """
-    notes: list[str] = []
+
+def file_source(
+    path: Path,
+    questions: Path | Asked | None,
+    column: str | None,
+    options: ReadOptions,
+    corrected: bool,
+    whole_row: bool,
+    teaching: bool = False,
+) -> Source:
+    """JSON Lines of requests, as `recordings export` prints them, have their own questions."""
     if not questions and (path.suffix.lower() not in JSON_LINES or column):
         raise SetupError(f"{path} is read as a table, so it needs --questions FILE")
     asked = check_questions(load_questions(questions)) if isinstance(questions, Path) else questions
@@ -60,11 +78,12 @@ def read_labelled(
     names = [name for id_, question in asked.items() for name in (id_, *question.columns)]
     known = [*names, *[LABEL_COLUMN] * (len(asked) == 1), *([column] if column else [])]
     table = open_table(path, options, [*known, *map(answer_column, names), STATE_FORMAT])
-    has_requests = path.suffix.lower() in JSON_LINES and table.titles.keys() >= REQUEST_FIELDS
+    fields = UNLABELLED_FIELDS if teaching else REQUEST_FIELDS
+    has_requests = path.suffix.lower() in JSON_LINES and table.titles.keys() >= fields
     if not asked or (has_requests and not any(map(table.find, names))):
-        return _rows(table, request_entries(table, asked), first_level, False, notes)
-    entries = table_entries(table, asked, column, corrected, whole_row, notes)
-    return _rows(table, entries, first_level, True, notes)
+        return Source(table, lambda _: request_entries(table, asked, teaching), False)
+    entries = functools.partial(table_entries, table, asked, column, corrected, whole_row)
+    return Source(table, functools.partial(entries, teaching=teaching), True)
 
 
 def labelled_in_frame(
@@ -75,29 +94,41 @@ def labelled_in_frame(
     corrected: bool = False,
 ) -> tuple[list[LabelledRow], list[str]]:
     """As `read_labelled`, for a pandas or polars frame and a System One `questions` map."""
-    from scorer_service.api.rows.frames import frame_table, with_keywords  # Slow to import.
+    from scorer_service.api.rows.frames import naming_keywords, with_keywords  # Slow to import.
 
-    if first_level not in (None, 0, 1):
-        raise SetupError("first_level is 0 or 1")
-    if not isinstance(questions, Mapping):
-        raise SetupError("questions must be a dict from each question's id to the question")
-    table, asked, notes = frame_table(frame), check_questions(dict(questions)), list[str]()
-    text = None if column is None else str(column)
-    try:
-        entries = table_entries(table, asked, text, corrected, True, notes)
-        rows, notes = _rows(table, entries, first_level, True, notes)
-    except SetupError as error:
-        raise SetupError(with_keywords(str(error))) from None
+    with naming_keywords():
+        rows, notes = labelled_rows(frame_source(frame, questions, column, corrected), first_level)
     return rows, list(map(with_keywords, notes))
 
 
-def _rows(
-    table: Table, entries: Iterable[Entry], first_level: int | None, flat: bool, notes: list[str]
+def frame_source(
+    frame: Any,
+    questions: Mapping[str, Any],
+    column: str | None,
+    corrected: bool,
+    teaching: bool = False,
+) -> Source:
+    from scorer_service.api.rows.frames import frame_table  # Slow to import.
+
+    if not isinstance(questions, Mapping):
+        raise SetupError("questions must be a dict from each question's id to the question")
+    table, asked = frame_table(frame), check_questions(dict(questions))
+    text = None if column is None else str(column)
+    entries = functools.partial(table_entries, table, asked, text, corrected, True)
+    return Source(table, functools.partial(entries, teaching=teaching), True)
+
+
+def labelled_rows(
+    source: Source, first_level: int | None, teaching: bool = False
 ) -> tuple[list[LabelledRow], list[str]]:
+    """In `teaching` there may be none, and those without a label are read later."""
+    if first_level not in (None, 0, 1):
+        raise SetupError("first_level is 0 or 1")
+    table, notes = source.table, list[str]()
     found: list[tuple[pb.Content, list[pb.Question], str, list[Label]]] = []
     unlabelled, blank, path, unit = 0, 0, table.path, table.unit
     unreadable: list[str] = []
-    for line, state, asked, expected, problem in entries:
+    for line, state, asked, expected, problem in source.entries(notes):
         if problem:
             unreadable.append(f"{unit} {line}: {problem}")
             continue
@@ -105,7 +136,6 @@ def _rows(
             blank += 1
             continue
         where = f"{path}: {unit} {line}"
-        content, text = check_state(state, where)
         if unknown := expected.keys() - asked.keys():
             raise SetupError(f"{where}: expected has {min(unknown)!r}, which is not a question")
         kept, labels = [], []
@@ -115,14 +145,16 @@ def _rows(
                 continue
             kept.append(sent)
             classes = value.names if isinstance(value, ClassName) else ()
-            labels.append(Label(line, sent.id, question, value, flat, classes, unit))
+            labels.append(Label(line, sent.id, question, value, source.flat, classes, unit))
+        if labels or not teaching:
+            content, text = check_state(state, where)
         if labels:
             found.append((content, kept, text, labels))
     faults = [
         f"Skipped {len(unreadable)} rows that cannot be read. The first is on {first}."
         for first in unreadable[:1]
     ]
-    if not found:
+    if not found and not teaching:
         raise SetupError(". ".join([f"{path} has no labelled row", *faults]))
     try:
         indices, on_scales = read_labels([x for *_, labels in found for x in labels], first_level)
@@ -139,5 +171,8 @@ def _rows(
         LabelledRow(content, kept, [example(text, label) for label in labels])
         for content, kept, text, labels in found
     ]
-    skipped = {"answers that have no label": unlabelled, "rows that have no text": blank}
+    skipped = {
+        "answers that have no label": 0 if teaching else unlabelled,
+        "rows that have no text": blank,
+    }
     return rows, notes + [f"Skipped {count} {what}." for what, count in skipped.items() if count]

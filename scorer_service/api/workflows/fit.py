@@ -3,19 +3,23 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
-from scorer_service.api.progress import Progress
+from scorer_service.api.rows.training import Training
 from scorer_service.api.workflows.fit_results import FitResult, FitResults
+from scorer_service.api.workflows.teach import Teacher
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Fit
 from scorer_service.fits.folder import Folder, free_name, pinned
 from scorer_service.fits.lookup import Fits
 from scorer_service.fits.registry import refit_advice
-from scorer_service.quality import promotion
+from scorer_service.judging.ordering import canonical
+from scorer_service.quality import promotion, report
 from scorer_service.quality.examples import Example
 from scorer_service.quality.fitting import MIN_ROWS, Fitted, Fitter
+from scorer_service.quality.progress import Progress
 from scorer_service.quality.result_cache import caching
 from scorer_service.quality.thresholds import Aim
 from scorer_service.service.evaluator import Evaluator
@@ -30,9 +34,10 @@ class FitOptions:
     live: bool = True
     equally_common: bool = False  # The examples' labels mean nothing.
     type_temperature: bool = False
+    teach: int | None = None  # How many texts the model labels for each question.
 
-    def check(self, settings: Settings, examples: Sequence[Example]) -> None:
-        """Refuses what it can before a model loads."""
+    def check(self, settings: Settings) -> None:
+        """Refuses what it can before the rows are read."""
         if not settings.has_language_model:
             raise SetupError("fit needs a language model; set SCORER_MODEL or --model to one")
         if self.name is not None and (not self.name.strip() or pinned(self.name)):
@@ -43,7 +48,14 @@ class FitOptions:
             )
         if self.equally_common and (self.aim.recall is not None or self.aim.within):
             raise SetupError("--recall and --within need labels, and --equally-common has none")
-        self.aim.require_use(examples)
+        if self.teach is None:
+            return
+        if not isinstance(self.teach, Integral) or self.teach < MIN_ROWS:
+            raise SetupError(f"--teach takes a number of rows, {MIN_ROWS} or more")
+        if self.equally_common or self.type_temperature:
+            raise SetupError("--teach cannot go with --equally-common or --type-temperature")
+        if settings.encoder.lower() == "none":
+            raise SetupError("--teach trains on the encoder, so SCORER_ENCODER cannot be none")
 
 
 class _Judged(NamedTuple):
@@ -54,22 +66,32 @@ class _Judged(NamedTuple):
 async def fit_examples(
     served: ServedModel,
     path: Path,
-    examples: Sequence[Example],
+    training: Training,
     options: FitOptions,
     progress: Progress,
-    notes: Sequence[str] = (),
 ) -> FitResults:
-    """`served` is running, and answers with the result on return. `notes` are about the input."""
+    """`served` is running, and answers with the result on return."""
     await asyncio.to_thread(path.mkdir, parents=True, exist_ok=True)
     with caching(served, path) as evaluator:
-        fitter = await asyncio.to_thread(
-            Fitter, evaluator, served.basis, examples, options.aim, options.type_temperature
-        )
-        groups = [group for group in fitter.groups if len(group) >= MIN_ROWS]
-        promotion.names_for([group[0] for group in groups], Folder(path), options.name)  # Early.
-        with progress(fitter.passes(labelled=not options.equally_common)) as advance:
-            found = await (fitter.fit_leans if options.equally_common else fitter.fit)(advance)
-        notes = [*notes, *fitter.notes]
+
+        def prepare(taught: Sequence[Example]) -> tuple[Fitter, list[list[Example]]]:
+            """It refuses rows and names that cannot work, and runs no model."""
+            examples = [*training.examples, *taught]
+            fitter = Fitter(
+                evaluator, served.basis, examples, options.aim, options.type_temperature
+            )
+            groups = [group for group in fitter.groups if len(group) >= MIN_ROWS]
+            promotion.names_for([group[0] for group in groups], Folder(path), options.name)
+            return fitter, groups
+
+        teacher = Teacher(evaluator)
+        drafts = await teacher.drafts(training.to_teach)
+        fitter, groups = await asyncio.to_thread(prepare, drafts)
+        usable = {canonical(group[0].question) for group in groups}
+        if drafts := [draft for draft in drafts if canonical(draft.question) in usable]:
+            fitter, groups = await asyncio.to_thread(prepare, await teacher.label(drafts, progress))
+        found = await (fitter.fit_leans if options.equally_common else fitter.fit)(progress)
+        notes = [*training.notes, *teacher.notes, *fitter.notes]
         if not found:
             unchanged = f"nothing was fitted, and the fits in {path} are unchanged."
             raise SetupError(" ".join([unchanged, *notes]))
@@ -148,8 +170,18 @@ def _results(
         fit = new.fit
         key = as_found.fit.question_id if fit.question else f"any {fit.kind}"
         version, own = fit.version if fit.question else None, _notes_on(fit, reason, live)
+        if fit.model_labelled:
+            own = [report.origin(fit), report.ON_AGREEMENT, *own]
         results[free_name(key, results)] = FitResult(
-            fit.name if version else key, version, reason, new.chosen, new.before, new.after, own
+            fit.name if version else key,
+            version,
+            reason,
+            new.chosen,
+            new.before,
+            new.after,
+            own,
+            fit.people_labelled,
+            fit.model_labelled,
         )
     unsuitable = {fit: reason for fit in live if (reason := served.why_unsuitable(fit))}
     replaced = {new.fit.kind for new, _ in saved if not new.fit.question}
