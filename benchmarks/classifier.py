@@ -28,6 +28,7 @@ from scorer_service.fits.fit import Fit, Method
 from scorer_service.fits.folder import Folder
 from scorer_service.quality import learners, observing, selection
 from scorer_service.quality.examples import Example, option_names
+from scorer_service.quality.rows import Rows
 from scorer_service.service.served_model import load_model
 from scorer_service.settings import load_settings
 from scorer_service.tables.table import ReadOptions
@@ -40,22 +41,21 @@ async def fit_on_encoder(examples: list[Example], out: Path) -> None:
     out.mkdir()
     served = load_model(load_settings(fits=out), language_model=False)
     question = examples[0].question
-    described = [
-        examples[0]._replace(state=option.description or option.name, label=place)
-        for place, option in enumerate(question.options)
-    ]
-
-    async def rows_of(group: list[Example]) -> selection.Rows:
-        vectors = await observing.features(served.evaluator, group, "encoder", lambda _: None)
-        inputs = {"encoder": vectors, selection.SCORES: np.zeros((len(group), len(described)))}
-        return selection.Rows(np.array([example.label for example in group]), inputs, 1)
-
+    texts = [option.description or option.name for option in question.options]
+    described = [examples[0]._replace(state=text) for text in texts]
+    source = served.evaluator.readouts.sources["encoder"]
     async with served.running():
-        rows, extra = await rows_of(examples), await rows_of(described)
+        vectors = await observing.features(
+            served.evaluator, examples + described, source, lambda _: None
+        )
+    own, extra = np.split(vectors, [len(examples)])
+    labels, levels = np.array([example.label for example in examples]), np.arange(len(texts))
+    more, soft = Rows(levels, {"encoder": extra}, 1), np.eye(len(texts))[labels]
+    rows = Rows(labels, {"encoder": own}, 1, more, soft=soft)
     head = selection.Candidate(Method.HEAD, ("encoder",), 0)
-    correction = selection.choose(rows._replace(described=extra), [head]).correction
+    [trial] = selection.try_each(rows, [head], np.arange(len(labels)))
+    correction, scope = selection.learn(trial, rows), learners.learn_scope(own, extra)
     assert correction
-    scope = learners.learn_scope(rows.inputs["encoder"], extra.inputs["encoder"])
     with Folder.editing(out) as folder:
         fit = Fit(NAME, question.kind, question, head.inputs, correction, served.basis, scope=scope)
         folder.add(fit, live=True)

@@ -71,6 +71,7 @@ class Settings(BaseSettings):
 
     readout: ReadoutName = "auto"
     encoder: str = "sentence-transformers/all-MiniLM-L12-v2"
+    tuned_bytes: int = Field(2**29, ge=0)
     temperature: Positive = 1.0
     choice_temperature: Positive | None = None
     noul_temperature: Positive | None = None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
@@ -29,9 +30,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 @contextlib.contextmanager
-def progress(total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(total: int, done: int = 0, title: str = "Scoring") -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar, which is drawn on standard error."""
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
-        task = bar.add_task("Scoring", total=total, completed=done)
+        task = bar.add_task(escape(_plain(title).plain), total=total, completed=done)
         yield lambda rows: bar.advance(task, rows)

@@ -3,9 +3,9 @@
 import functools
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,14 @@ class Tap(NamedTuple):
 
 
 @dataclass(frozen=True)
+class TunedWeights:
+    """What fine-tuning changed in an encoder."""
+
+    digest: str
+    read: Callable[[], bytes] = field(compare=False, repr=False)  # As a safetensors file.
+
+
+@dataclass(frozen=True)
 class Prompt:
     # The leading tokens that other prompts may repeat. Only these are cached. A request's prompts
     # hold one tuple between them, so that a long state is neither copied nor compared for each.
@@ -31,6 +39,7 @@ class Prompt:
     labels: tuple[TokenIds, ...]  # With none, the pass stops at the deepest tap.
     taps: tuple[Tap, ...] = ()
     public: int = 0  # So many of the shared tokens hold no user's text, and serve every namespace.
+    tuned: TunedWeights | None = field(default=None, repr=False)  # For an encoder to run it with.
 
     @property
     def token_ids(self) -> TokenIds:
@@ -80,6 +89,21 @@ class Engine(Protocol):
         """
 
     async def aclose(self) -> None: ...
+
+
+class Lesson(NamedTuple):
+    """What an encoder is fine-tuned on."""
+
+    texts: Sequence[Sequence[Prompt]]  # Each text's windows.
+    options: Sequence[Prompt]
+    targets: NDArray[np.floating[Any]]  # [texts, options]: probabilities.
+
+
+class Tuner(Protocol):
+    def steps(self, lesson: Lesson) -> int: ...
+
+    async def tune(self, lesson: Lesson, advance: Callable[[int], None]) -> TunedWeights:
+        """Seeded. It raises MemoryError if the device is full, and stops if it is cancelled."""
 
 
 @functools.lru_cache(256)

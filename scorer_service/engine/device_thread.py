@@ -4,10 +4,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol, TypeVar
 
 from scorer_service.engine.fair_share import PAUSE_S, FairShare, Party
+
+T = TypeVar("T")
 
 
 class Queue(Protocol):
@@ -32,8 +34,8 @@ class DeviceThread:
     def add(self, queue: Queue) -> None:
         self._executor.submit(self._queues.append, queue)
 
-    def run_soon(self, work: Callable[[], None]) -> None:
-        self._executor.submit(work)
+    def run_soon(self, work: Callable[[], T]) -> Future[T]:
+        return self._executor.submit(work)
 
     def wake(self) -> None:
         self._woken.set()

@@ -9,14 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scorer_service.engine.contract import TunedWeights
 from scorer_service.fits.near_copies import NearCopies, sketch_of
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.catalogue import Readouts
+from scorer_service.judging.features.encoder_vector import EncoderVector
 from scorer_service.judging.ordering import canonical
 from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.reading import Floats, Reading, State, joined
 
 NEAREST_ROWS = 3
+TUNED = "tuned_encoder"  # The input that a version's own fine-tuned encoder gives.
 
 
 class Method(enum.StrEnum):
@@ -123,6 +126,8 @@ class Fit:
     key_order: tuple[str, ...] | None = None  # Of JSON states. None shows them as they are sent.
     near_copies: NearCopies | None = None
     labelled: tuple[int, ...] | None = None  # The options that had labels, if that was recorded.
+    tuned: TunedWeights | None = None
+    model_labelled: int = 0  # So many of its rows have labels from the model that `basis` names.
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"
@@ -136,8 +141,13 @@ class Fit:
         return self.figures.threshold if self.figures else None
 
     @property
+    def people_labelled(self) -> int:
+        is_lean = self.correction.method is Method.LEAN
+        return 0 if is_lean else len(self.row_hashes) - self.model_labelled
+
+    @property
     def reads_language_model(self) -> bool:
-        return self.inputs != ("encoder",)
+        return self.inputs not in (("encoder",), (TUNED,))
 
     @property
     def method_in_words(self) -> str:
@@ -166,9 +176,12 @@ class Fit:
 
     def read(self, readouts: Readouts, question: Question, state: State) -> Reading:
         as_made = readouts.with_encoder(self.basis.encoder_digest)
-        if self.inputs[0] not in as_made.sources:
+        sources = as_made.sources
+        if self.tuned and as_made.encoder:
+            sources = sources | {TUNED: EncoderVector(as_made.encoder, self.tuned)}
+        if self.inputs[0] not in sources:
             return as_made.as_fits_name_it(self.inputs[0]).read(question, state)
-        return joined([as_made.sources[name].features(question, state) for name in self.inputs])
+        return joined([sources[name].features(question, state) for name in self.inputs])
 
     def read_scope(self, readouts: Readouts, question: Question, state: State) -> Reading | None:
         as_made = readouts.with_encoder(self.basis.encoder_digest)
@@ -185,7 +198,7 @@ class Fit:
             return None  # It is kept so that its questions are refused, and go to no other fit.
         if mismatch := self.basis.mismatch(basis):
             return f"was made with {mismatch}"
-        if not set(self.inputs) <= {*readouts, *readouts.sources}:
+        if not set(self.inputs) <= {*readouts, *readouts.sources, TUNED}:
             return "is a head, which needs hidden states that this engine does not return"
         return None
 
@@ -203,6 +216,7 @@ class Fit:
         plain.append(self.basis.encoder_digest)
         if self.key_order is not None:  # An older version keeps its digest, so a batch resumes.
             plain += [self.key_order, self.figures and self.figures.side_thresholds]
+            plain.append(self.tuned and self.tuned.digest)
         digest = hashlib.sha256(json.dumps(plain).encode())
         for array in (fitted.bias, fitted.weights, self.scope and self.scope.vectors):
             digest.update(array.tobytes() if isinstance(array, np.ndarray) else b"")

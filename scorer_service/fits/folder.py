@@ -20,6 +20,7 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, model_validator
 
 from scorer_service.atomic_file import replacing
+from scorer_service.engine.contract import TunedWeights
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Basis, Correction, Figures, Fit, Method, Scope
 from scorer_service.fits.format_1 import read_format_1
@@ -28,7 +29,7 @@ from scorer_service.judging.questions import Kind, Question
 
 FORMAT_VERSION = 3
 INDEX_FILE = "fits.json"
-OWN_FILE = re.compile(r"version-[0-9a-f]{16}\.json|tensors-[0-9a-f]{16}\.safetensors")
+OWN_FILE = re.compile(r"version-[0-9a-f]{16}\.json|(tensors|encoder)-[0-9a-f]{16}\.safetensors")
 
 
 class Classifier(BaseModel):
@@ -73,6 +74,8 @@ class _Version(BaseModel):
     key_order: tuple[str, ...] | None = None
     least_shared: int | None = None
     labelled: tuple[int, ...] | None = None
+    encoder: str | None = None  # The file of a fine-tuned encoder.
+    model_labelled: int = 0
 
 
 class Folder:
@@ -149,7 +152,18 @@ class Folder:
             stored.key_order,
             None if shared is None else NearCopies(tensors["sketches"], shared),
             stored.labelled,
+            self._tuned(stored.encoder) if stored.encoder else None,
+            stored.model_labelled,
         )
+
+    def _tuned(self, file: str) -> TunedWeights:
+        """It is large, so it is read only when it is used."""
+
+        def read() -> bytes:
+            with self._explained():
+                return self._read(file)
+
+        return TunedWeights(file.removeprefix("encoder-").removesuffix(".safetensors"), read)
 
     def add(self, fit: Fit, live: bool) -> Fit:
         """Return it with its version."""
@@ -163,6 +177,7 @@ class Folder:
             temperature=fitted.temperature,
             least_likeness=scope.least_likeness if scope else None,
             least_shared=copies.least_shared if copies else None,
+            encoder=self._keep("encoder-{}.safetensors", fit.tuned.read()) if fit.tuned else None,
             tensors=self._keep("tensors-{}.safetensors", safetensors.numpy.save(tensors)),
         )
         file = self._keep("version-{}.json", version.model_dump_json(indent=1).encode())
@@ -181,7 +196,8 @@ class Folder:
     def use(self, version: str) -> None:
         """Make NAME@VERSION live."""
         name, number = self._find(version)
-        self.version(name, number)  # Refuses one that is damaged.
+        if tuned := self.version(name, number).tuned:  # Each refuses a damaged file.
+            tuned.read()
         self.classifiers[name].live = number
 
     def delete(self, what: str) -> None:
@@ -220,9 +236,10 @@ class Folder:
         files = {file for c in self.classifiers.values() for file in c.files.values()}
         files |= set(self.types.values())
         try:
-            files |= {json.loads(self._read(file))["tensors"] for file in files}
+            versions = [json.loads(self._read(file)) for file in files]
+            files |= {version.get(key) for version in versions for key in ("tensors", "encoder")}
         except (OSError, ValueError):  # A damaged version may name any, and may be restored.
-            files |= {path.name for path in self.path.glob("tensors-*")}
+            files |= {path.name for path in self.path.glob("*.safetensors")}
         for path in self.path.iterdir():
             if OWN_FILE.fullmatch(path.name) and path.name not in files:
                 path.unlink(missing_ok=True)

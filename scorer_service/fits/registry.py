@@ -72,6 +72,8 @@ class Registry:
         def load(file: str, name: str, version: int = 1, live: bool = True) -> Fit | None:
             try:
                 fit = self._loaded.get((file, name, version)) or folder.load(file, name, version)
+                if live and fit.tuned and fit not in old:
+                    fit.tuned.read()  # Refuses a damaged or half-copied file.
             except SetupError as error:
                 if first and live:
                     raise

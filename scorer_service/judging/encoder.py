@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer, normalizers
 
-from scorer_service.engine.contract import Engine, Prompt, Tap, common_length
+from scorer_service.engine.contract import Engine, Prompt, Tap, Tuner, common_length
 from scorer_service.judging.legibility import Legibility
 from scorer_service.judging.reading import Floats, Model, Pass, Results
 from scorer_service.judging.state_text import values_text
@@ -47,6 +47,7 @@ class Encoder:
         self.tokenizer, self._first_only = tokenizer, first_only
         self.engine, self.digest = engine, digest
         self._legibility = Legibility(tokenizer)
+        self.tuner: Tuner | None = None
         self.unrelated = 0.0  # The cosine of texts that have nothing in common.
         # The same weights and engine with no preparation, for the fits that were made that way.
         self.unprepared: Encoder | None = None

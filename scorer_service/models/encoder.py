@@ -1,6 +1,8 @@
 """Loads a sentence encoder, in the layout of sentence-transformers or of transformers alone."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
+from transformers.utils.logging import set_tqdm_hook
 
 from scorer_service.engine.device_thread import DeviceThread
 from scorer_service.engine.encoder import EncoderRunner
+from scorer_service.engine.encoder_tuning import EncoderTuner
 from scorer_service.engine.job import Job
 from scorer_service.engine.scheduler import Scheduler, run_alone
 from scorer_service.errors import SetupError
@@ -20,6 +24,7 @@ from scorer_service.judging.encoder import Encoder, Preparation, vector_of
 from scorer_service.judging.reading import Results
 from scorer_service.models.checkpoint import fingerprint
 from scorer_service.models.encoder_speed_up import speed_up_encoder
+from scorer_service.models.tuned_encoders import TunedEncoders, without_weights
 
 FILES = ["*.json", "model.safetensors", "vocab.txt", "*.model"]
 BATCH_TOKENS = {"cpu": 2048, "cuda": 32_768}
@@ -41,13 +46,14 @@ def load_encoder(
     thread: DeviceThread | None,
     caches: bool,
     dtype: str = "float32",
+    tuned_bytes: int = 0,
 ) -> Encoder:
     """Any `dtype` but float32 means bfloat16, where that is faster and keeps the vectors."""
     try:
         with disable_progress_bars():
             is_folder = Path(name).is_dir()
             folder = Path(name if is_folder else snapshot_download(name, allow_patterns=FILES))
-        return _load(folder, device, thread, caches, dtype)
+        return _load(folder, device, thread, caches, dtype, tuned_bytes)
     except Exception as error:  # No user's text is involved, and any cause has the same way out.
         raise SetupError(
             f"could not load the encoder {name}: {' '.join(str(error).split())[:300]}\n"
@@ -56,7 +62,12 @@ def load_encoder(
 
 
 def _load(
-    folder: Path, device: torch.device, thread: DeviceThread | None, caches: bool, dtype: str
+    folder: Path,
+    device: torch.device,
+    thread: DeviceThread | None,
+    caches: bool,
+    dtype: str,
+    tuned_bytes: int,
 ) -> Encoder:
     def described(file: str) -> Any:
         return json.loads((folder / file).read_bytes()) if (folder / file).exists() else {}
@@ -74,24 +85,28 @@ def _load(
     prefix = _default_prompt(described("config_sentence_transformers.json"))
     pools_prefix = not prefix or bool(pooling.get("include_prompt", True))
     preparation = Preparation(prefix, pools_prefix, bool(layout.get("do_lower_case")))
-    options: Any = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
-    loaded: Any = AutoModel.from_pretrained(folder, output_loading_info=True, **options)
-    if missing := [key for key in loaded[1]["missing_keys"] if not key.startswith("pooler")]:
-        raise ValueError(f"it lacks the weight {missing[0]}")
-    model = loaded[0].requires_grad_(False).to(device)
-    model.pooler = None
+    pattern = without_weights(model := _weights(folder, device))
     longest = min(longest, MOST_TOKENS)
     digest = f"{fingerprint(model)} {mode.partition('_')[0]} {longest}"
     texts = [*UNRELATED, " ".join(UNRELATED * 16)]
     samples = list(map(tuple, source(texts, truncation=True, max_length=longest).input_ids))
     model, run_pass = speed_up_encoder(model, samples, mode.startswith("cls"), dtype != "float32")
 
-    runner = EncoderRunner(model, run_pass, CACHED_VECTORS if caches else 0)
+    models = TunedEncoders(model, pattern, tuned_bytes)
+    runner = EncoderRunner(models.model_for, run_pass, CACHED_VECTORS if caches else 0)
     engine = Scheduler(runner, BATCH_TOKENS[device.type], thread)
+
+    def to_tune() -> Any:
+        plain = _weights(folder, device)
+        plain.config._attn_implementation = model.config._attn_implementation
+        return plain
+
+    tuner = EncoderTuner(to_tune, run_pass, engine.thread, model.dtype == torch.bfloat16)
 
     def encoder_with(preparation: Preparation, digest: str) -> Encoder:
         tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
         encoder = Encoder(tokenizer, engine, longest, mode.startswith("cls"), digest, preparation)
+        encoder.tuner = tuner
         encoder.unrelated = _cosine_of_unrelated(encoder, runner)
         return encoder
 
@@ -101,6 +116,27 @@ def _load(
     encoder = encoder_with(preparation, f"{digest} {json.dumps(preparation)}")
     encoder.unprepared = unprepared
     return encoder
+
+
+def _weights(folder: Path, device: torch.device) -> Any:
+    options: Any = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
+    with _without_bar():
+        loaded: Any = AutoModel.from_pretrained(folder, output_loading_info=True, **options)
+    if missing := [key for key in loaded[1]["missing_keys"] if not key.startswith("pooler")]:
+        raise ValueError(f"it lacks the weight {missing[0]}")
+    model = loaded[0].requires_grad_(False).to(device)
+    model.pooler = None
+    return model
+
+
+@contextlib.contextmanager
+def _without_bar() -> Iterator[None]:
+    """It takes an instant, and its bar would break into those of `fit`."""
+    previous = set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
 
 
 def _default_prompt(config: Any) -> str:

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from scorer_service.engine.contract import Engine
+from scorer_service.engine.device_thread import DeviceThread
 from scorer_service.engine.scheduler import Scheduler
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import Basis, Fit
 from scorer_service.judging.catalogue import ENCODER_READOUTS, ModelTraits, Readouts
 from scorer_service.judging.chat_tokenizer import ChatTokenizer
+from scorer_service.judging.encoder import Encoder
 from scorer_service.judging.readouts.plain import Plain
 from scorer_service.judging.wording import PROMPT_FORMAT_VERSION
 from scorer_service.models import checkpoint, hardware, remote
@@ -34,9 +38,7 @@ def load(settings: Settings, live: Sequence[Fit] = (), fitting: bool = False) ->
     if wanted and settings.encoder.lower() != "none":
         thread = loaded.engine.thread if isinstance(loaded.engine, Scheduler) else None
         device = hardware.choose_device(settings.device if thread else "cpu")
-        encoder = load_encoder(
-            settings.encoder, device, thread, settings.cache_bytes != 0, settings.dtype
-        )
+        encoder = _encoder(settings, device, thread)
         basis = replace(loaded.basis, encoder=settings.encoder, encoder_digest=encoder.digest)
         loaded = loaded._replace(readouts=Readouts(own, traits, encoder), basis=basis)
     hardware.return_spare_memory()
@@ -52,9 +54,7 @@ def load_encoder_alone(settings: Settings) -> LoadedModel:
     follow_cpu_limit()
     hardware.tune_host_memory()
     device = hardware.choose_device(settings.device)
-    encoder = load_encoder(
-        settings.encoder, device, None, settings.cache_bytes != 0, settings.dtype
-    )
+    encoder = _encoder(settings, device, None)
     hardware.return_spare_memory()
     hardware.dismiss_openmp_threads()
     name = Path(settings.encoder).name if Path(settings.encoder).is_dir() else settings.encoder
@@ -73,6 +73,11 @@ def dismiss_threads(engine: Engine) -> None:
     """Of an engine that will be idle. They would slow any other."""
     if isinstance(engine, Scheduler):
         engine.thread.run_soon(hardware.dismiss_openmp_threads)
+
+
+def _encoder(settings: Settings, device: torch.device, thread: DeviceThread | None) -> Encoder:
+    caches, most = settings.cache_bytes != 0, settings.tuned_bytes
+    return load_encoder(settings.encoder, device, thread, caches, settings.dtype, most)
 
 
 def _check_small_files(settings: Settings) -> None:

@@ -19,6 +19,7 @@ class Example(NamedTuple):
     question: Question
     label: int  # An index into the question's options.
     where: str = ""  # In words, such as "line 7 of first.csv" or "row 3".
+    taught: tuple[float, ...] | None = None  # Each option's probability, if the model labelled it.
 
     @property
     def place(self) -> str:

@@ -1,6 +1,5 @@
 """From labelled examples to fits, with an honest before and after."""
 
-import asyncio
 import datetime
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,51 +9,48 @@ from typing import NamedTuple
 import numpy as np
 
 from scorer_service.errors import SetupError
-from scorer_service.fits.fit import Basis, Correction, Figures, Fit, Method, row_hash, state_digest
+from scorer_service.fits.fit import (
+    TUNED,
+    Basis,
+    Correction,
+    Figures,
+    Fit,
+    Method,
+    row_hash,
+    state_digest,
+)
 from scorer_service.judging.answers import Answer
-from scorer_service.judging.questions import Kind, Question
+from scorer_service.judging.questions import Kind
 from scorer_service.judging.reading import Floats
-from scorer_service.judging.readouts.names import option_text
-from scorer_service.quality import learners, observing, selection
+from scorer_service.quality import learners
 from scorer_service.quality.examples import Example, by_question, option_names
+from scorer_service.quality.learners import Labels
 from scorer_service.quality.metrics import Metrics, measure
-from scorer_service.quality.observing import Advance, plan_for
-from scorer_service.quality.selection import SCORES, Candidate, Rows
+from scorer_service.quality.observer import Observer, descriptions
+from scorer_service.quality.progress import Progress, within
+from scorer_service.quality.rows import SCORES
+from scorer_service.quality.search import Search
+from scorer_service.quality.selection import CANDIDATES, Candidate
 from scorer_service.quality.thresholds import Aim, Outcome
 from scorer_service.quality.training_rows import TrainingRows, training_rows
+from scorer_service.quality.type_temperature import (
+    MIN_QUESTIONS_FOR_A_TYPE,
+    choose_for_type,
+    held_out_for_type,
+)
 from scorer_service.service.evaluator import Evaluator
 
 MIN_ROWS = 20
 FEW_ROWS_FOR_AN_OPTION = 5
-HEAD_INPUTS = ("encoder", "state_taps", "question_taps")
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 class Fitted(NamedTuple):
     fit: Fit
     chosen: str  # The method, in words.
-    before: Metrics | None = None  # None without labels.
+    before: Metrics | None = None  # None without labels, and where the model gave any.
     after: Metrics | None = None
     held_out: Sequence[Outcome] = ()
-
-
-class _Seen(NamedTuple):
-    training: TrainingRows
-    rows: Rows
-    label_masses: list[float]
-    readout: str
-
-    @property
-    def examples(self) -> list[Example]:
-        return self.training.examples
-
-    def outcomes(self, log_probs: Floats, inputs: Sequence[str] = (SCORES,)) -> list[Outcome]:
-        """Of one row from each set of near copies."""
-        masses = self.label_masses if SCORES in inputs else [1.0] * len(log_probs)
-        return [
-            Outcome(self.examples[row], Answer(tuple(np.exp(log_probs[row]).tolist()), masses[row]))
-            for row in self.training.copies.distinct
-        ]
 
 
 class Fitter:
@@ -72,39 +68,30 @@ class Fitter:
         # With a temperature for a type, a server's `auto` is `balanced`.
         as_balanced = for_types and evaluator.readout == "auto"
         self._readout = "balanced" if as_balanced else evaluator.unfitted_readout
-        self._head_inputs = [name for name in HEAD_INPUTS if name in evaluator.readouts.sources]
         self.notes: list[str] = []
-        self._training = self._usable(examples)
-        self.groups = [training.examples for training in self._training]
-        for group in self.groups:  # Fails now, not after minutes of scoring.
-            plan_for(evaluator, max(group, key=lambda e: len(e.state)), self._readout)
+        self._observers = [Observer(evaluator, r, self._readout) for r in self._usable(examples)]
+        self.groups = [observer.examples for observer in self._observers]
+        for group in self.groups:
             self._require_legible(group)
 
-    def passes(self, labelled: bool = True) -> int:
-        """How many steps of progress there will be."""
-        more = len(self._head_inputs) if labelled else "encoder" in self._head_inputs
-        return sum(len(group) * (1 + more * (len(group) >= MIN_ROWS)) for group in self.groups)
-
-    async def fit(self, advance: Advance) -> list[Fitted]:
-        by_kind: dict[Kind, list[_Seen]] = defaultdict(list)
-        for training, group in zip(self._training, self.groups, strict=True):
-            inputs = self._head_inputs if len(group) >= MIN_ROWS else []
-            by_kind[group[0].question.kind].append(await self._observe(training, inputs, advance))
-        fitted = []
-        for kind, seen in by_kind.items():
-            if self._for_types and (for_type := self._fit_type(kind, seen)):
+    async def fit(self, progress: Progress) -> list[Fitted]:
+        by_kind, fitted = defaultdict[Kind, list[Observer]](list), []
+        for observer in self._observers:
+            by_kind[observer.question.kind].append(observer)
+        for kind, observers in by_kind.items():
+            if self._for_types and (for_type := await self._fit_type(kind, observers, progress)):
                 fitted.append(for_type)
-            for one in (one for one in seen if len(one.examples) >= MIN_ROWS):
-                fitted.append(await asyncio.to_thread(self._fit_question, one))
+            for observer in (one for one in observers if len(one.examples) >= MIN_ROWS):
+                fitted.append(await self._fit_question(observer, progress))
         return fitted
 
-    async def fit_leans(self, advance: Advance) -> list[Fitted]:
+    async def fit_leans(self, progress: Progress) -> list[Fitted]:
         """Ignores the labels."""
-        fitted, inputs = [], [name for name in self._head_inputs if name == "encoder"]
-        for training in self._training:
-            seen = await self._observe(training, inputs, advance)
-            lean = learners.learn_lean(seen.rows.scores, seen.rows.temperature)
-            fitted.append(Fitted(self._version(seen, lean, (SCORES,)), "lean"))
+        fitted = []
+        for observer in self._observers:
+            rows = await observer.rows([SCORES], progress)
+            lean = learners.learn_lean(rows.scores, rows.temperature)
+            fitted.append(Fitted(await self._version(observer, lean, (SCORES,), progress), "lean"))
         return fitted
 
     def _usable(self, examples: Sequence[Example]) -> list[TrainingRows]:
@@ -123,7 +110,7 @@ class Fitter:
             )
         of_kind = Counter(group[0].question.kind for group in groups)
         few = [group for group in groups if len(group) < MIN_ROWS]
-        pooled = {kind for kind, n in of_kind.items() if n >= selection.MIN_QUESTIONS_FOR_A_TYPE}
+        pooled = {kind for kind, n in of_kind.items() if n >= MIN_QUESTIONS_FOR_A_TYPE}
         if not self._for_types and any(group[0].question.kind in pooled for group in few):
             self.notes.append(
                 "--type-temperature fits one temperature for all questions of a type, "
@@ -152,99 +139,70 @@ class Fitter:
                 f"{lost[0].place}. Texts like those will be out of scope."
             )
 
-    async def _observe(self, training: TrainingRows, inputs: list[str], advance: Advance) -> _Seen:
-        group = training.examples
-        evaluator, first = self._evaluator, group[0]
-        readout = self._concrete_readout(group)
-        scores, masses = await observing.scores(evaluator, group, readout, advance)
-        described = [
-            first._replace(state=text, label=place)
-            for place, text in enumerate(_descriptions(first.question))
-            if text
-        ]
-        values, described_values = {SCORES: scores}, {}
-        for name in inputs:
-            longest = max(group + described, key=lambda e: len(e.state))
-            if not observing.fits_the_context(evaluator, longest, name):
-                advance(len(group))
-                continue
-            values[name] = await observing.features(evaluator, group, name, advance)
-            extra = await observing.features(evaluator, described, name, lambda _: None)
-            described_values[name] = extra.reshape(len(described), values[name].shape[1])
-        temperature = evaluator.temperatures.for_kind(first.question.kind)
-        more = Rows(np.array([e.label for e in described], int), described_values, temperature)
-        labels, ordered = np.array([e.label for e in group]), first.question.kind is Kind.SCORE
-        rows = Rows(labels, values, temperature, more, training.copies.groups, ordered)
-        return _Seen(training, rows, masses, readout)
-
-    def _concrete_readout(self, group: list[Example]) -> str:
-        """What `auto` picks for the middle row by length, as its rules may change under a fit."""
-        by_length = sorted(group, key=lambda example: len(example.state))
-        middle = plan_for(self._evaluator, by_length[len(group) // 2], self._readout)
-        try:
-            plan_for(self._evaluator, by_length[-1], name := middle.questions[0].reading.name)
-        except SetupError:  # The longest row has room only in the readout that it gets itself.
-            return plan_for(self._evaluator, by_length[-1], self._readout).questions[0].reading.name
-        return name
-
-    def _fit_question(self, seen: _Seen) -> Fitted:
-        candidate, correction, log_probs = selection.choose(seen.rows, self._candidates(seen))
-        outcomes = seen.outcomes(log_probs, candidate.inputs)
-        before = measure(seen.outcomes(seen.rows.log_probs(None)), self._aim)
+    async def _fit_question(self, observer: Observer, progress: Progress) -> Fitted:
+        search = Search(observer, self._candidates(observer), progress)
+        trial, correction, tuned, unfitted, sample = await search.run()
+        self.notes += search.notes
+        inputs, before = trial.candidate.inputs, None
+        outcomes = _outcomes(observer, trial.log_probs, trial.tested, SCORES in inputs)
         after = measure(outcomes, self._aim)
-        threshold = after.routing.threshold if after.routing else None
+        if unfitted:
+            before = measure(_outcomes(observer, unfitted.log_probs(None), sample), self._aim)
         figures = Figures(
             after.rows,
             after.accuracy,
             after.nll,
             after.calibration_error,
             self._aim.precision,
-            threshold,
+            after.routing.threshold if after.routing else None,
             tuple(side.threshold for side in after.sides),
             after.wanted_recall,
             after.within,
         )
-        unchanged = Correction(Method.TEMPERATURE, seen.rows.temperature)
-        fit = replace(
-            self._version(seen, correction or unchanged, candidate.inputs), figures=figures
-        )
-        return Fitted(
-            fit, fit.method_in_words if correction else "no change", before, after, outcomes
-        )
+        temperature = self._evaluator.temperatures.for_kind(observer.question.kind)
+        unchanged = Correction(Method.TEMPERATURE, temperature)
+        fit = await self._version(observer, correction or unchanged, inputs, progress)
+        fit = replace(fit, figures=figures, tuned=tuned)
+        chosen = fit.method_in_words if correction else "no change"
+        return Fitted(fit, chosen, before, after, outcomes)
 
-    def _version(self, seen: _Seen, correction: Correction, inputs: tuple[str, ...]) -> Fit:
-        (_, name, _, question, *_), rows, scope = seen.examples[0], seen.rows, None
-        encoder = self._evaluator.readouts.encoder
-        if encoder and "encoder" in rows.inputs and rows.described:
+    async def _version(
+        self, observer: Observer, correction: Correction, inputs: Sequence[str], progress: Progress
+    ) -> Fit:
+        examples, copies, scope = observer.examples, observer.training.copies, None
+        if encoder := observer.encoder:
             # A near copy would make its row look typical, and new texts would all fall short.
-            distinct = seen.training.copies.distinct
-            kept = [row for row in distinct if encoder.can_read(seen.examples[row].state)]
-            vectors = rows.inputs["encoder"][kept or distinct]
-            scope = learners.learn_scope(vectors, rows.described.inputs["encoder"])
+            kept = [row for row in copies.distinct if encoder.can_read(examples[row].state)]
+            rows = await observer.rows(["encoder"], progress, np.array(kept or copies.distinct))
+            assert rows.described
+            scope = learners.learn_scope(rows.inputs["encoder"], rows.described.inputs["encoder"])
         return Fit(
-            name,
-            question.kind,
-            question,
-            tuple(seen.readout if source == SCORES else source for source in inputs),
+            observer.name,
+            observer.question.kind,
+            observer.question,
+            tuple(observer.readout if source == SCORES else source for source in inputs),
             correction,
             self._basis,
-            _hashes(seen.examples),
-            question_id=name,
+            _hashes(examples),
+            question_id=observer.name,
             scope=scope,
             created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            key_order=seen.training.key_order,
-            near_copies=seen.training.copies.known,
+            key_order=observer.training.key_order,
+            near_copies=copies.known,
+            model_labelled=sum(bool(example.taught) for example in examples),
         )
 
-    def _candidates(self, seen: _Seen) -> list[Candidate]:
+    def _candidates(self, observer: Observer) -> list[Candidate]:
         """Those that the labels can support. None may make an option impossible."""
-        (_, name, _, question, *_), rows = seen.examples[0], seen.rows
-        counts = np.bincount(rows.labels, minlength=len(question.options))
-        options = list(zip(option_names(question), counts, _descriptions(question), strict=True))
-        ruled_out = set() if rows.ordered else {Method.ORDINAL}
+        name, question = observer.name, observer.question
+        counts = np.bincount([e.label for e in observer.examples], minlength=len(question.options))
+        options = list(zip(option_names(question), counts, descriptions(question), strict=True))
+        ruled_out = set() if question.kind is Kind.SCORE else {Method.ORDINAL}
+        taught = any(example.taught for example in observer.examples)
         if absent := [option for option, count, _ in options if not count]:
             ruled_out.add(Method.TEMPERATURE_AND_BIAS)
-            if not all(count or text for _, count, text in options):
+            # The model's probabilities give every option some weight.
+            if not taught and not all(count or text for _, count, text in options):
                 ruled_out.add(Method.HEAD)
             self.notes.append(
                 f"{name}: no row is labelled {', '.join(absent)[:300]}. It stays possible, but the "
@@ -255,29 +213,38 @@ class Fitter:
                 f"{name}: fewer than {FEW_ROWS_FOR_AN_OPTION} rows are labelled "
                 f"{', '.join(rare)[:300]}; the fit may seldom answer so."
             )
+        # A student must be faster than its teacher.
+        inputs = ({"encoder"} if taught else observer.inputs) | {TUNED}
         return [
             candidate
-            for candidate in selection.CANDIDATES
-            if candidate.method not in ruled_out and rows.inputs.keys() >= set(candidate.inputs)
+            for candidate in CANDIDATES
+            if candidate.method not in ruled_out and inputs >= set(candidate.inputs)
         ]
 
-    def _fit_type(self, kind: Kind, observed: list[_Seen]) -> Fitted | None:
-        questions = [question.rows for question in observed]
-        if (correction := selection.choose_for_type(questions)) is None:
+    async def _fit_type(
+        self, kind: Kind, observers: list[Observer], progress: Progress
+    ) -> Fitted | None:
+        with progress(sum(len(observer.examples) for observer in observers)) as advance:
+            one_bar = within(advance)
+            questions = [await observer.rows([SCORES], one_bar) for observer in observers]
+        if (correction := choose_for_type(questions)) is None:
             self.notes.append(
                 f"No temperature was fitted for all {kind} questions: it must clearly win on "
-                f"{selection.MIN_QUESTIONS_FOR_A_TYPE} or more different ones."
+                f"{MIN_QUESTIONS_FOR_A_TYPE} or more different ones."
             )
             return None
         before, after = [], []
-        for seen, held_out in zip(observed, selection.held_out_for_type(questions), strict=True):
-            before += seen.outcomes(seen.rows.log_probs(None))
-            after += seen.outcomes(seen.rows.log_probs(held_out))
+        for observer, rows, held_out in zip(
+            observers, questions, held_out_for_type(questions), strict=True
+        ):
+            everyone = np.arange(len(rows.labels))
+            before += _outcomes(observer, rows.log_probs(None), everyone)
+            after += _outcomes(observer, rows.log_probs(held_out), everyone)
         self.notes.append(
             f"A temperature of {correction.temperature:.2f} won on held-out {kind} questions. "
             f"It applies to every {kind} question that has no fit of its own."
         )
-        hashes = _hashes([example for group in observed for example in group.examples])
+        hashes = _hashes([example for observer in observers for example in observer.examples])
         blends = self._readout in ("names", "shortlist")
         basis = self._basis if blends else replace(self._basis, encoder=None, encoder_digest=None)
         fit = Fit(kind, kind, None, (self._readout,), correction, basis, hashes)
@@ -285,10 +252,15 @@ class Fitter:
         return Fitted(fit, fit.method_in_words, next(measured), next(measured))
 
 
-def _descriptions(question: Question) -> list[str]:
-    """Each option as a text. "Yes" is no example of a yes."""
-    is_sides = question.kind is Kind.YES_NO
-    return [option.description if is_sides else option_text(option) for option in question.options]
+def _outcomes(
+    observer: Observer, log_probs: Floats, index: Labels, reads_labels: bool = True
+) -> list[Outcome]:
+    """For the rows in `index`, but only one from each set of near copies."""
+    groups, outcomes = observer.training.copies.groups, {}
+    for row, found in sorted(zip(index.tolist(), np.exp(log_probs).tolist(), strict=True)):
+        answer = Answer(tuple(found), observer.label_masses[row] if reads_labels else 1)
+        outcomes[groups[row]] = Outcome(observer.examples[row], answer)
+    return list(outcomes.values())
 
 
 def _hashes(examples: Sequence[Example]) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""What can be learned. Inputs are [rows, ...] and labels [rows]."""
+"""What can be learned. Inputs are [rows, ...], labels [rows], and targets [rows, options]."""
 
 from collections.abc import Sequence
 
@@ -46,16 +46,20 @@ def learn_bias(scores: Floats, labels: Labels, options: int) -> Correction:
 
 
 def learn_head(
-    sources: Sequence[Floats], labels: Labels, options: int, weights: Floats
+    sources: Sequence[Floats], targets: Floats, weights: Floats | None = None
 ) -> Correction:
-    """Logistic regression with weighted rows. Its temperature is left to held-out rows."""
+    """Logistic regression. Its temperature is left to held-out rows.
+
+    scikit-learn's takes no probabilities for labels, and drops an option that has no row.
+    """
+    options, weights = targets.shape[1], np.ones(len(targets)) if weights is None else weights
     features = np.concatenate(sources, 1, dtype=float)
     centre, scale = features.mean(0), np.concatenate([_scale(source) for source in sources])
     x = (features - centre) / scale
     # The weights lie in the span of the rows, which is smaller than the space of hidden states.
     basis = np.linalg.qr(x.T)[0] if len(x) < x.shape[1] else np.eye(x.shape[1])
     x = np.c_[x @ basis, np.ones(len(x))]
-    targets = np.eye(options)[labels] * weights[:, None]
+    targets = targets * weights[:, None]
     penalties = np.r_[np.full(basis.shape[1], HEAD_PENALTY), BIAS_PRIOR_SD**-2][:, None]
 
     def loss(flat: Floats) -> tuple[float, Floats]:
@@ -70,17 +74,17 @@ def learn_head(
     return Correction(Method.HEAD, 1, w[-1] - head @ centre, head.astype(np.float32))
 
 
-def learn_ordinal(sources: Sequence[Floats], labels: Labels, levels: int) -> Correction:
+def learn_ordinal(sources: Sequence[Floats], targets: Floats) -> Correction:
     """Ridge regression of the level. The levels' scores lie on a parabola, so it has one peak."""
     features = np.concatenate(sources, 1, dtype=float)
     scale = np.concatenate([_scale(source) for source in sources])
     ridge = RidgeCV(RIDGE_PENALTIES, scoring="neg_mean_squared_error", store_cv_results=True)
-    ridge.fit(features / scale, labels)
+    ridge.fit(features / scale, targets @ np.arange(levels := targets.shape[1]))
     # Each row's estimate as if it had been left out, so the spread is that of new rows.
     middle, chosen = (levels - 1) / 2, list(RIDGE_PENALTIES).index(ridge.alpha_)
     estimates, steps = ridge.cv_results_[:, chosen] - middle, np.arange(levels) - middle
     terms = np.stack(np.broadcast_arrays(estimates[:, None] * steps, steps, -(steps**2)), -1)
-    targets = _targets(labels, levels)
+    targets = _smoothed(targets, len(targets))
 
     def loss(x: Floats) -> tuple[float, Floats]:
         log_probs = log_softmax(terms @ x, axis=1)
@@ -128,7 +132,10 @@ def best_temperature(groups: Sequence[tuple[Floats, Labels]]) -> float:
 
 
 def _targets(labels: Labels, options: int, rows: int = 0) -> Floats:
-    """Smoothed by one row's worth, so that a sample without mistakes does not teach certainty."""
-    doubt = 1 / ((rows or len(labels)) + 2)
-    targets: Floats = np.eye(options)[labels] * (1 - doubt) + doubt / options
-    return targets
+    return _smoothed(np.eye(options)[labels], rows or len(labels))
+
+
+def _smoothed(targets: Floats, rows: int) -> Floats:
+    """By one row's worth, so that a sample without mistakes does not teach certainty."""
+    doubt = 1 / (rows + 2)
+    return np.asarray(targets * (1 - doubt) + doubt / targets.shape[1])

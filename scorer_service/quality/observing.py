@@ -9,13 +9,13 @@ import numpy as np
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Request
-from scorer_service.judging.reading import Floats, Reading, State
+from scorer_service.judging.reading import FeatureSource, Floats, State
 from scorer_service.quality.examples import Example
+from scorer_service.quality.progress import Advance
 from scorer_service.service.evaluator import Evaluator
 from scorer_service.service.plan import Plan
 
 T = TypeVar("T")
-Advance = Callable[[int], None]
 
 ROWS_AT_ONCE = 64
 NAMESPACE = "fit"
@@ -39,24 +39,20 @@ async def scores(
 
 
 async def features(
-    evaluator: Evaluator, examples: Sequence[Example], source: str, advance: Advance
+    evaluator: Evaluator, examples: Sequence[Example], source: FeatureSource, advance: Advance
 ) -> Floats:
     """[rows, size]"""
 
     async def one(example: Example) -> Floats:
-        reading = _features(evaluator, example, source)
+        reading = source.features(example.question, State(example.state))
         return reading.values(await evaluator.run(reading.passes, NAMESPACE))
 
     return np.array(await _each(one, examples, advance))
 
 
-def fits_the_context(evaluator: Evaluator, example: Example, source: str) -> bool:
-    views = _features(evaluator, example, source).views
+def fits_the_context(evaluator: Evaluator, example: Example, source: FeatureSource) -> bool:
+    views = source.features(example.question, State(example.state)).views
     return all(prompt.length <= evaluator.limits.sequence for prompt, _ in views)
-
-
-def _features(evaluator: Evaluator, example: Example, source: str) -> Reading:
-    return evaluator.readouts.sources[source].features(example.question, State(example.state))
 
 
 async def answer(

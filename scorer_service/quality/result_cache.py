@@ -108,6 +108,8 @@ class CachedEngine:
     async def score(
         self, prompts: Sequence[Prompt], namespace: str, trace: Trace | None = None
     ) -> list[PromptResult]:
+        if any(prompt.tuned for prompt in prompts):  # Most such weights are tried only once.
+            return await self._engine.score(prompts, namespace, trace)
         keys = [hashlib.sha256(f"{self._digest} {prompt}".encode()).digest() for prompt in prompts]
         results = list(map(self._cache.find, keys, prompts))
         if missing := [index for index, result in enumerate(results) if result is None]:

@@ -23,12 +23,15 @@ class TrainingRows(NamedTuple):
 
 def training_rows(group: Sequence[Example], asked: Question) -> TrainingRows:
     """`group` has one question, which `asked` has with its options as they will be shown."""
+    group = _without_overruled(group)
     order = key_order([example.state for example in group])
     same = defaultdict[str, list[Example]](list)
     for example in group:
         state = with_keys_in(order, example.state)
-        label = places_in(asked, example.question)[example.label]
-        same[state_digest(state)].append(example._replace(state=state, question=asked, label=label))
+        label, taught = places_in(asked, example.question)[example.label], example.taught
+        taught = taught and tuple(taught[place] for place in places_in(example.question, asked))
+        example = example._replace(state=state, question=asked, label=label, taught=taught)
+        same[state_digest(state)].append(example)
     examples = [repeats[-1] for repeats in same.values()]
     copies = find_copies([example.state for example in examples])
     near = defaultdict[int, list[Example]](list)
@@ -51,8 +54,20 @@ def training_rows(group: Sequence[Example], asked: Question) -> TrainingRows:
     return TrainingRows(examples, order, copies, notes + _disagreements(near.values()))
 
 
+def _without_overruled(group: Sequence[Example]) -> Sequence[Example]:
+    """A person's label wins over the model's, for the same text or a near copy of it."""
+    if all(example.taught for example in group) or not any(example.taught for example in group):
+        return group
+    states = [with_keys_in((), example.state) for example in group]
+    names = list(zip(find_copies(states).groups.tolist(), map(state_digest, states), strict=True))
+    taken = {name for pair, e in zip(names, group, strict=True) if not e.taught for name in pair}
+    return [
+        e for pair, e in zip(names, group, strict=True) if not e.taught or taken.isdisjoint(pair)
+    ]
+
+
 def _disagreements(sets: Iterable[list[Example]]) -> list[str]:
-    found = [rows for rows in sets if len({example.label for example in rows}) > 1]
+    found = [rows for rows in sets if len({e.label for e in rows if not e.taught}) > 1]
     notes = []
     for rows in found[:LISTED_DISAGREEMENTS]:
         names, places = option_names(rows[0].question), defaultdict[int, list[str]](list)

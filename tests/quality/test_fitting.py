@@ -16,6 +16,7 @@ from scorer_service.judging.state_text import key_order, with_keys_in
 from scorer_service.quality.copies import find_copies
 from scorer_service.quality.examples import Example
 from scorer_service.quality.fitting import Fitter
+from scorer_service.quality.progress import no_progress
 from scorer_service.quality.thresholds import Aim
 from tests.bodies import ROOT
 from tests.fits.samples import store
@@ -40,7 +41,7 @@ def fitter_of(served, asked, rows):
 
 
 def fitted_by(fitter):
-    [fitted] = asyncio.run(fitter.fit(lambda *_: None))
+    [fitted] = asyncio.run(fitter.fit(no_progress))
     return fitted
 
 
@@ -52,6 +53,7 @@ def as_json(**fields):
 def ask(served, tmp_path_factory):
     """Asks a classifier that was fitted on JSON states and stored."""
     rows = [(as_json(text=text, channel="mail"), TEAMS.index(team)) for text, team in ROWS]
+    del rows[-1]  # One more would be enough to try fine-tuning, which takes minutes.
     store(path := tmp_path_factory.mktemp("fits"), fitted_by(fitter_of(served, TEAM, rows)).fit)
     evaluator = altered(served, fits=Fits(Folder(path).live_fits())).evaluator
 

@@ -1,10 +1,20 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 from scorer_service.fits.fit import Method
 from scorer_service.quality.learners import learn_bias, learn_temperature
-from scorer_service.quality.selection import CANDIDATES, SCORES, Rows, choose, choose_for_type
+from scorer_service.quality.rows import SCORES, Rows
+from scorer_service.quality.selection import CANDIDATES, learn, pick, try_each
+from scorer_service.quality.type_temperature import choose_for_type
+
+
+def choose(rows, candidates):
+    trial = pick(try_each(rows, candidates, np.arange(len(rows.labels))))
+    found = {"candidate": trial.candidate, "held_out": trial.log_probs}
+    return SimpleNamespace(correction=learn(trial, rows), **found)
 
 
 def chosen(labels, described=None, **inputs):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from scorer_service.api.progress import Progress
+from scorer_service.quality.progress import Progress
 from scorer_service.api.rows.classifiers import classifier_questions
 from scorer_service.api.rows.entries import Asked
 from scorer_service.api.rows.labelled import LabelledRow

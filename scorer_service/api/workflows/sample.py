@@ -11,7 +11,7 @@ import numpy as np
 
 from scorer_service.api.answer_columns import PARTS
 from scorer_service.api.asking import warn
-from scorer_service.api.progress import Progress, progress_bar
+from scorer_service.api.progress import progress_bar
 from scorer_service.api.rows.output import check_added, check_out
 from scorer_service.api.rows.unlabelled import UnlabelledRow, unlabelled_rows
 from scorer_service.api.sessions import session_for
@@ -19,11 +19,13 @@ from scorer_service.atomic_file import replacing
 from scorer_service.errors import SetupError
 from scorer_service.fits.fit import row_hash, state_digest
 from scorer_service.judging.answers import Answer
+from scorer_service.judging.features.encoder_vector import EncoderVector
 from scorer_service.judging.questions import Kind
 from scorer_service.judging.reading import Floats
 from scorer_service.quality import observing, sampling
 from scorer_service.quality.examples import Example, option_names
 from scorer_service.quality.fitting import MULTILINGUAL_ENCODER
+from scorer_service.quality.progress import Progress
 from scorer_service.service import served_model
 from scorer_service.service.evaluator import Evaluator
 from scorer_service.settings import Settings
@@ -123,7 +125,9 @@ class Sampling:
                     f"Sample, fit and serve with SCORER_ENCODER={other}"
                 )
             with self._progress(len(examples)) as advance:
-                return await observing.features(evaluator, examples, "encoder", advance)
+                return await observing.features(
+                    evaluator, examples, EncoderVector(encoder), advance
+                )
 
     @contextlib.asynccontextmanager
     async def _with_encoder(self, served: Evaluator) -> AsyncIterator[Evaluator]:
