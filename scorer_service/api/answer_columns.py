@@ -1,12 +1,12 @@
 """The columns that answers add to a table or a frame. `eval` and `fit` know them again."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from scorer_service.formats.json_bodies import by_level, by_name, from_content
 from scorer_service.v1 import scorer_pb2 as pb
 
-REVIEW, ERROR = "needs_review", "scorer_error"
+REVIEW, ERROR, BY = "needs_review", "scorer_error", "by"
 PARTS: dict[str, type] = {"answer": str, "confidence": float, "score": float}
 VERDICT_PARTS: dict[str, type] = {"version": int, "needs_review": bool, "out_of_scope": bool}
 # Faults of one row, and whether another try would meet them again. Any other stops a run.
@@ -20,7 +20,9 @@ ROW_FAULTS: dict[str, bool] = {
 }
 
 
-def columns_for(questions: Iterable[pb.Question], probabilities: bool = False) -> dict[str, type]:
+def columns_for(
+    questions: Iterable[pb.Question], probabilities: bool = False, by: bool = False
+) -> dict[str, type]:
     """Each column's name and type. Only a classifier's answers tell what its options are."""
     columns: dict[str, type] = {}
     for question in questions:
@@ -28,19 +30,31 @@ def columns_for(questions: Iterable[pb.Question], probabilities: bool = False) -
         for part, kind in (PARTS | VERDICT_PARTS if is_named else PARTS).items():
             if part != "score" or is_named or question.HasField("score"):
                 columns[f"{question.id}_{part}"] = kind
-        levels = map(str, range(len(question.score.levels)))
-        options = [*(option.name for option in question.choice.options), *levels] or ["yes", "no"]
+        if by:
+            columns[f"{question.id}_{BY}"] = str
         if probabilities and not is_named:
-            columns |= {probability_column(question.id, option): float for option in options}
+            columns |= {probability_column(question.id, o): float for o in option_names(question)}
     return columns
 
 
-def cells_for(response: pb.EvaluateResponse, probabilities: bool = False) -> dict[str, object]:
-    """May hold more than the questions have columns for."""
+def option_names(question: pb.Question) -> list[str]:
+    """A scale's levels go by number."""
+    levels = map(str, range(len(question.score.levels)))
+    return [*(option.name for option in question.choice.options), *levels] or ["yes", "no"]
+
+
+def cells_for(
+    response: pb.EvaluateResponse,
+    probabilities: bool = False,
+    by_student: Collection[str] | None = None,
+) -> dict[str, object]:
+    """May hold more than the questions have columns for. `by_student` has question ids."""
     cells: dict[str, object] = {}
     for answer in response.answers:
         shares, parts = _shares_and_parts(answer)
         parts |= {name: getattr(answer.verdict, name) for name in VERDICT_PARTS}
+        if by_student is not None:
+            parts[BY] = "student" if answer.id in by_student else "model"
         cells |= {f"{answer.id}_{part}": value for part, value in parts.items()}
         if probabilities:
             cells |= {probability_column(answer.id, o): round(p, 6) for o, p in shares.items()}
@@ -87,7 +101,7 @@ def added_columns(titles: Iterable[str]) -> set[str]:
     ids = [t.removesuffix("_answer") for t in lower.values() if t.endswith("_answer")]
     ids = [id_ for id_ in ids if f"{id_}_confidence" in lower.values()]
     named = (
-        {REVIEW, ERROR, *(f"{id_}_{part}" for id_ in ids for part in PARTS | VERDICT_PARTS)}
+        {REVIEW, ERROR, *(f"{id_}_{part}" for id_ in ids for part in (*PARTS, *VERDICT_PARTS, BY))}
         if ids
         else set()
     )

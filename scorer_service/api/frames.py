@@ -1,7 +1,7 @@
 """Labels a pandas or polars frame."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -24,7 +24,9 @@ PANDAS_NULLABLE = {int: "Int64", bool: "boolean"}  # Its usual types for these c
 class Labelling:
     """Runs on a thread of its own, where Ctrl-C cannot strike between an answer and its row."""
 
-    def __init__(self, frame: Any, asking: Asking, column: str | None, progress: bool) -> None:
+    def __init__(
+        self, frame: Any, asking: Asking, column: str | None, progress: bool, by: bool = False
+    ) -> None:
         try:
             self._rows = rows = nw.from_native(frame, eager_only=True)
         except nw.exceptions.DuplicateError:
@@ -32,7 +34,7 @@ class Labelling:
         except TypeError:
             kind = type(frame).__name__
             raise SetupError(f"label takes a pandas or polars DataFrame, not a {kind}") from None
-        self._added = columns_for(asking.questions) | {ERROR: str}
+        self._added = columns_for(asking.questions, by=by) | {ERROR: str}
         if column is not None and column not in rows.columns:
             raise SetupError(f"the frame has no column {column!r}; it has {rows.columns}")
         if taken := self._added.keys() & set(rows.columns):
@@ -74,7 +76,7 @@ class Labelling:
 
     def _run(self, session: Session) -> None:
         for row, outcome in enumerate(session.in_order(self._requests(), self._stop)):
-            self._add(row, outcome)
+            self.save(row, self._outcome(outcome))
         if self._fatal:
             raise self._fatal
 
@@ -97,7 +99,8 @@ class Labelling:
             return ScorerError(Reason.INVALID_REQUEST, problem)
         return self._asking.request_or_error(state)
 
-    def _add(self, row: int, future: Future[Outcome]) -> None:
+    def _outcome(self, future: Future[Outcome]) -> Outcome:
+        """Notes a fault of the whole run."""
         try:
             outcome = future.result()
         except ScorerError as error:  # The whole stream's.
@@ -108,10 +111,14 @@ class Labelling:
             if isinstance(outcome, ScorerError):
                 outcome = self._asking.located(outcome)
                 self._fatal = self._fatal or (None if self._costs_one_row(outcome) else outcome)
+        self._has_answer |= not isinstance(outcome, ScorerError)
+        return outcome
+
+    def save(self, row: int, outcome: Outcome, by_student: Collection[str] | None = None) -> None:
         if isinstance(outcome, ScorerError):
             cells: dict[str, object] = {ERROR: str(outcome)}
         else:
-            cells, self._has_answer = cells_for(outcome), True
+            cells = cells_for(outcome, by_student=by_student)
             self._near_misses |= near_misses(outcome)
         for name, values in self._found.items():
             values[row] = cells.get(name)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from concurrent import futures
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, cast
 
 from scorer_service.api.asking import Answers, Asking, Questions, State
 from scorer_service.api.session import Session
@@ -17,11 +17,24 @@ from scorer_service.settings import Settings, load_settings
 from scorer_service.v1 import scorer_pb2 as pb
 
 if TYPE_CHECKING:
+    from scorer_service.api.frames_agreement import OnReport
     from scorer_service.api.workflows.evaluate import Evaluation
     from scorer_service.api.workflows.fit_results import FitResults
 
 Frame = TypeVar("Frame")
 T = TypeVar("T")
+
+
+class FitKeywords(TypedDict, total=False):
+    name: str | None
+    teach: int | None
+    precision: float
+    recall: float | None
+    within: int
+    live: bool
+    corrected: bool
+    first_level: int | None
+    progress: bool
 
 
 class Scorer:
@@ -79,12 +92,23 @@ class Scorer:
         return (_answers(asking, outcome.result(), return_errors) for outcome in outcomes)
 
     def label(
-        self, frame: Frame, questions: Questions, column: str | None = None, progress: bool = True
+        self,
+        frame: Frame,
+        questions: Questions,
+        column: str | None = None,
+        progress: bool = True,
+        *,
+        agreement: float | None = None,
+        on_report: "OnReport | None" = None,
     ) -> Frame:
-        """A pandas or polars frame with the columns of `scorer batch` added."""
-        from scorer_service.api.frames import Labelling
+        """A pandas or polars frame with the columns of `scorer batch` added.
 
-        labelling = Labelling(frame, asking := Asking(questions), column, progress)
+        With `agreement`, a student answers some rows, and `on_report` is told how many.
+        """
+        from scorer_service.api.frames_agreement import labelling_for
+
+        asking, settings = Asking(questions), self._sessions.settings
+        labelling = labelling_for(frame, asking, column, progress, settings, agreement, on_report)
         with labelling.running(self._sessions.for_questions(asking.questions)) as work:
             try:
                 _wait(work)
@@ -100,29 +124,16 @@ class Scorer:
         frame: Any,
         questions: Mapping[str, Any],
         column: str | None = None,
-        *,
-        name: str | None = None,
-        precision: float = 0.9,
-        recall: float | None = None,
-        within: int = 0,
-        live: bool = True,
-        corrected: bool = False,
-        first_level: int | None = None,
-        progress: bool = True,
+        **options: Unpack[FitKeywords],
     ) -> "FitResults":
         """Learn from the labels under each question's id, and answer with the result at once.
 
-        It adds a version of each classifier to the folder `fits`.
+        It adds a version of each classifier to the folder `fits`. With `teach=N`, the model labels
+        N of the texts that have no label. `FitKeywords` lists the other options.
         """
-        from scorer_service.api.workflows.fit import FitOptions
-        from scorer_service.api.workflows.fit_frame import fitting_work
-        from scorer_service.quality.thresholds import Aim
+        from scorer_service.api.workflows import fit_frame
 
-        options = FitOptions(name, Aim(precision, recall, within), live)
-        settings = self._sessions.settings
-        work = fitting_work(
-            settings, frame, questions, column, first_level, corrected, options, progress
-        )
+        work = fit_frame.fit(self._sessions.settings, frame, questions, column, **options)
         return self._sessions.with_language_model().run(work)
 
     def sample(
@@ -213,11 +224,19 @@ class AsyncScorer:
                 yield _answers(asking, outcome.result(), return_errors)
 
     async def label(
-        self, frame: Frame, questions: Questions, column: str | None = None, progress: bool = True
+        self,
+        frame: Frame,
+        questions: Questions,
+        column: str | None = None,
+        progress: bool = True,
+        *,
+        agreement: float | None = None,
+        on_report: "OnReport | None" = None,
     ) -> Frame:
-        from scorer_service.api.frames import Labelling
+        from scorer_service.api.frames_agreement import labelling_for
 
-        labelling = Labelling(frame, asking := Asking(questions), column, progress)
+        asking, settings = Asking(questions), self._settings
+        labelling = labelling_for(frame, asking, column, progress, settings, agreement, on_report)
         with labelling.running(await self._session(asking)) as work:
             ended = asyncio.wrap_future(work)
             try:
@@ -233,32 +252,12 @@ class AsyncScorer:
         frame: Any,
         questions: Mapping[str, Any],
         column: str | None = None,
-        *,
-        name: str | None = None,
-        precision: float = 0.9,
-        recall: float | None = None,
-        within: int = 0,
-        live: bool = True,
-        corrected: bool = False,
-        first_level: int | None = None,
-        progress: bool = True,
+        **options: Unpack[FitKeywords],
     ) -> "FitResults":
-        from scorer_service.api.workflows.fit import FitOptions
-        from scorer_service.api.workflows.fit_frame import fitting_work
-        from scorer_service.quality.thresholds import Aim
+        from scorer_service.api.workflows import fit_frame
 
-        options = FitOptions(name, Aim(precision, recall, within), live)
-        work = await asyncio.to_thread(
-            fitting_work,
-            self._settings,
-            frame,
-            questions,
-            column,
-            first_level,
-            corrected,
-            options,
-            progress,
-        )
+        given = self._settings, frame, questions, column
+        work = await asyncio.to_thread(fit_frame.fit, *given, **options)
         session = await asyncio.to_thread((await self._sessions()).with_language_model)
         return await asyncio.wrap_future(session.begin(work))
 

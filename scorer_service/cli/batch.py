@@ -35,6 +35,13 @@ def batch(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add a column for each option's probability.")
     ] = False,
+    agreement: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="Go faster with a student. At least this share of rows get the model's answer.",
+        ),
+    ] = None,
     model: ModelOption = None,
     keep_unverified: Annotated[
         bool,
@@ -65,6 +72,7 @@ def batch(
         probabilities=probabilities,
         keep_unverified=keep_unverified,
         keep_other_model=keep_other_model,
+        agreement=agreement,
     )
     try:
         summary = label_file(job, load_settings(model=model), print_lines, progress)

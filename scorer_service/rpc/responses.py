@@ -31,7 +31,7 @@ def evaluate_response(
             near_miss=str(item.near_miss or ""),
             seen_in_fit=item.seen_in_fit,
         )
-        _write_answer(message, as_asked(question, item), answer)
+        write_answer(message, as_asked(question, item), answer)
         if fit := item.classifier:
             verdict = message.verdict
             verdict.classifier, verdict.version = fit.name, fit.version
@@ -63,7 +63,7 @@ def _question(id_: str, question: Question) -> pb.Question:
     return message
 
 
-def _write_answer(message: pb.Answer, question: pb.Question, answer: Answer) -> None:
+def write_answer(message: pb.Answer, question: pb.Question, answer: Answer) -> None:
     if question.HasField("choice"):
         options = question.choice.options
         message.choice.choice = options[answer.best].name

@@ -13,11 +13,14 @@ from scorer_service.tables.table import Row
 
 
 class BatchOutput:
-    def __init__(self, rows: BatchRows, probabilities: bool, review_below: float | None) -> None:
+    def __init__(
+        self, rows: BatchRows, probabilities: bool, review_below: float | None, by: bool
+    ) -> None:
         """Refuses an input that has a column which the output adds."""
         self._rows = rows
         self._probabilities = probabilities
         self._review_below = review_below
+        self._by = by
         self.labelled = self.failed = self.flagged = 0
         check_added(rows.table, self._columns(rows.table.titles), rows.out)
 
@@ -33,7 +36,7 @@ class BatchOutput:
         questions = self._rows.questions
         named = (q.id for q in questions if self._probabilities and q.HasField("classifier"))
         starts = tuple(probability_column(id_, "").casefold() for id_ in named)
-        columns = columns_for(questions, self._probabilities)
+        columns = columns_for(questions, self._probabilities, self._by)
         columns |= {name: float for name in names if name.casefold().startswith(starts)}
         if self._review_below is not None:
             columns[REVIEW] = bool

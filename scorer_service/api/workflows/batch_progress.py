@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from scorer_service.api.workflows.agreement_ledger import Ledger
 from scorer_service.errors import SetupError
 
 APPLICATION_ID = 0x53434231  # "SCB1": a new layout needs a new id.
@@ -66,6 +67,10 @@ class SavedProgress:
     def count(self, worth_retrying: bool = False) -> int:
         only = "WHERE NOT final" if worth_retrying else ""
         return int(self._run(f"SELECT count(*) FROM results {only}").fetchone()[0])
+
+    def ledger(self) -> Ledger:
+        """Only a run with `agreement` has one."""
+        return Ledger(self._database, resumed=self.count() > 0)
 
     def close(self, keep: bool) -> None:
         self._database.close()

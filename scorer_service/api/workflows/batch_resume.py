@@ -25,8 +25,20 @@ def require_same_texts(saved: SavedProgress, rows: BatchRows, digest: str) -> No
     saved.require_same(TEXTS, digest)
 
 
-def require_same_questions(saved: SavedProgress, asked: Questions, probabilities: bool) -> None:
-    identity = [asked, "--probabilities"] if probabilities else asked
+def require_same_questions(
+    saved: SavedProgress, asked: Questions, probabilities: bool, agreement: float | None
+) -> None:
+    stored = json.loads(saved.identity(QUESTIONS) or "null")
+    before = stored[-1] if isinstance(stored, list) and isinstance(stored[-1], float) else None
+    if saved.count() and before != agreement:
+        flag = f"with --agreement {before}" if before else "without --agreement"
+        raise SetupError(
+            f"{saved.path} holds an unfinished run {flag}. "
+            "Run it that way to resume, or delete that file to start again"
+        )
+    identity: object = [asked, "--probabilities"] if probabilities else asked
+    if agreement:  # As part of the questions, so that older versions refuse to resume it too.
+        identity = [identity, agreement]
     saved.require_same(QUESTIONS, json.dumps(identity))
 
 

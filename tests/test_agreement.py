@@ -1,0 +1,147 @@
+"""`batch --agreement` and `label(agreement=)`, with scripted scores and the real encoder."""
+
+import asyncio
+import contextlib
+import csv
+import itertools
+import json
+import re
+import sqlite3
+
+import pandas as pd
+import polars as pl
+import pytest
+
+from scorer_service import AsyncScorer, Scorer, SetupError
+from scorer_service.api.answer_columns import added_columns
+from scorer_service.api.workflows import agreement
+from scorer_service.api.workflows.agreement_ledger import Ledger
+from scorer_service.api.workflows.agreement_teacher import ModelTeacher
+from scorer_service.errors import ScorerError
+from tests.processes import invoke
+from tests.servers import KEY
+
+THINGS = ["bus", "train", "taxi", "ferry", "soup", "pizza", "salad", "cake"]
+TEXTS = [f"{thing} {number}" for thing, number in itertools.product(THINGS, range(75))]
+QUESTIONS = {
+    "topic": {
+        "type": "choice",
+        "instructions": "Which topic?",
+        "criteria": {"travel": None, "food": None},
+    },
+    "lucky": {"type": "noul", "instructions": "Is it lucky?"},
+}
+
+
+def topic_of(text):
+    return "travel" if text.split()[0] in THINGS[:4] else "food"
+
+
+def assert_promise_kept(rows):
+    assert [row["text"] for row in rows] == TEXTS
+    differing = [row for row in rows if row["topic_answer"] != topic_of(row["text"])]
+    assert len(differing) <= 0.1 * len(rows)
+    assert all(row["topic_by"] == "student" for row in differing)
+
+
+@pytest.fixture
+def server(scripted, tokenizer, monkeypatch):
+    """It knows the topic, and its luck is noise."""
+
+    def scores(prompt):
+        words = tokenizer.decode(prompt.token_ids)
+        if "lucky" in words:
+            first = hash(prompt.token_ids) % 7 < 3
+        else:
+            first = re.search(r"(bus|train|taxi|ferry) \d+", words.rpartition("user")[2])
+        return [-0.1, -3] if first else [-3, -0.1]
+
+    scripted.engine.scores = scores
+    monkeypatch.setattr(agreement, "FEWEST_ROWS", 500)
+    monkeypatch.setattr(agreement, "SAMPLE_ROWS", 80)
+    return scripted
+
+
+@pytest.fixture
+def slow_model(monkeypatch):
+    monkeypatch.setattr(agreement, "WASTED_SHARE", 1e6)
+
+
+def test_a_batch_keeps_its_promise_across_crashes(server, slow_model, tmp_path, monkeypatch):
+    (tmp_path / "in.csv").write_text("\n".join(["text", "", *TEXTS]))
+    (tmp_path / "q.json").write_text(json.dumps(QUESTIONS))
+
+    def batch(*options):
+        files = tmp_path / "in.csv", "--questions", tmp_path / "q.json", "--out", tmp_path / "o.csv"
+        return invoke(tmp_path, "batch", *files, *options, target=server.target, api_key=KEY)
+
+    def crash_while_settling(ledger, line, question, shares, by_student, add=Ledger.add):
+        add(ledger, line, question, shares, by_student)
+        if by_student and line > 300:
+            raise MemoryError
+
+    def crash(_):
+        raise MemoryError
+
+    for crashing in [(Ledger, "add", crash_while_settling), (ModelTeacher, "finish", crash)]:
+        with monkeypatch.context() as patch:
+            patch.setattr(*crashing)
+            assert isinstance(batch("--agreement", 0.9).exception, MemoryError)
+        with contextlib.closing(sqlite3.connect(tmp_path / "o.csv.progress")) as saved:
+            [[students]] = saved.execute("SELECT sum(by_student) FROM probabilities")
+        assert (students > 0) == (crashing[0] is ModelTeacher)
+    assert b"pizza" not in (tmp_path / "o.csv.progress").read_bytes()
+    for other in [(), ("--agreement", 0.8)]:
+        refusal = batch(*other)
+        assert "run with --agreement 0.9" in refusal.output + str(refusal.exception)
+
+    result = batch("--agreement", 0.9)
+    with (tmp_path / "o.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["text"]]
+    assert_promise_kept(rows)
+    assert sum(row["topic_by"] == "student" for row in rows) == students > 100
+    assert {row["lucky_by"] for row in rows} == {"model"}
+    assert len(server.engine.prompts) == 2 * len(TEXTS) - students
+    assert f"the student answered {students} rows" in result.stdout
+    assert "Agreement by the model's answer: travel " in result.stdout
+    assert added_columns(rows[0]) == rows[0].keys() - {"text"}
+
+
+def test_label_has_a_student_and_a_report(server, slow_model):
+    reports, frame = [], pd.DataFrame({"text": [*TEXTS, " "]})
+    with Scorer(target=server.target, api_key=KEY) as scorer:
+        asked = {"topic": QUESTIONS["topic"]}
+        found = scorer.label(frame, asked, "text", False, agreement=0.9, on_report=reports.append)
+        with pytest.raises(SetupError, match=r"such as 0\.95, not 95"):
+            scorer.label(frame, asked, agreement=95)
+    assert_promise_kept(found[:-1].to_dict("records"))
+    assert "blank" in found.scorer_error.iloc[-1]
+    students = (found.topic_by == "student").sum()
+    assert students == reports[0].questions["topic"].student_rows > 300
+    assert len(server.engine.prompts) == len(TEXTS) - students
+
+
+@pytest.mark.parametrize(("rows", "why"), [(5, "at least 500 rows"), (500, "too fast")])
+def test_where_a_student_cannot_pay_no_encoder_is_loaded(server, monkeypatch, rows, why):
+    monkeypatch.setattr(agreement, "Vectors", None)
+    reports, frame = [], pl.DataFrame({"text": TEXTS[:rows]})
+
+    async def label(**options):
+        async with AsyncScorer(target=server.target, api_key=KEY) as scorer:
+            return await scorer.label(frame, QUESTIONS, "text", False, **options)
+
+    found = asyncio.run(label(agreement=0.95, on_report=reports.append))
+    assert len(server.engine.prompts) == 2 * rows
+    assert found.drop("topic_by", "lucky_by").equals(asyncio.run(label()))
+    assert set(found["topic_by"]) == {"model"}
+    assert why in str(reports[0])
+
+
+def test_a_malformed_question_ends_label_and_is_named(server):
+    empty = {"q": {"type": "choice", "instructions": "Which?", "criteria": {}}}
+    with (
+        Scorer(target=server.target, api_key=KEY) as scorer,
+        pytest.raises(ScorerError, match=r"questions\.q\.criteria") as caught,
+    ):
+        scorer.label(pd.DataFrame({"text": TEXTS}), empty, "text", False, agreement=0.9)
+    assert len(caught.value.labelled) == len(TEXTS)
