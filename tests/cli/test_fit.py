@@ -14,6 +14,7 @@ from scorer_service.fits.folder import Folder
 from scorer_service.fits.lookup import Fits
 from scorer_service.judging.questions import Request
 from scorer_service.quality.fitting import Fitter
+from scorer_service.quality.progress import no_progress
 from scorer_service.quality.thresholds import Aim
 from scorer_service.tables.table import ReadOptions
 from tests.bodies import NOUL, ROOT, choice
@@ -119,7 +120,7 @@ def test_thin_data_is_reported_and_no_option_becomes_impossible(tmp_path, model)
         write_rows(tmp_path / "rows.jsonl", rows), None, None, ReadOptions()
     )
     fitter = Fitter(model.evaluator, model.basis, [row.examples[0] for row in labelled], Aim())
-    [fitted] = asyncio.run(fitter.fit(lambda rows: None))
+    [fitted] = asyncio.run(fitter.fit(no_progress))
 
     for words in ("2 rows repeat", "few: too few rows", "no row is labelled fish"):
         assert words in " ".join(fitter.notes)

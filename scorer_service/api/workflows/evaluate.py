@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from scorer_service.api.answer_columns import near_misses
 from scorer_service.api.asking import Asking, Questions
-from scorer_service.api.progress import Progress, progress_bar
+from scorer_service.quality.progress import Progress
+from scorer_service.api.progress import progress_bar
 from scorer_service.api.rows.classifiers import classifier_questions, question_behind
 from scorer_service.api.rows.labelled import LabelledRow, labelled_in_frame
 from scorer_service.api.session import Session
