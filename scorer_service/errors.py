@@ -9,6 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 
 FieldPath = tuple[str | int, ...]
 
+SCAN_DEADLINE_ADVICE = (
+    "A long scan needs a higher SCORER_TIMEOUT_S, or the stream, which waits while the scan "
+    "advances: EvaluateStream, Scorer.ask_many, Scorer.label or scorer batch"
+)
+
 
 class Reason(enum.StrEnum):
     INVALID_REQUEST = "INVALID_REQUEST"

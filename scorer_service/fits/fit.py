@@ -19,6 +19,7 @@ from scorer_service.judging.questions import Kind, Question
 from scorer_service.judging.reading import Floats, Reading, State, joined
 
 NEAREST_ROWS = 3
+FAR_LONGER = 2
 TUNED = "tuned_encoder"  # The input that a version's own fine-tuned encoder gives.
 
 
@@ -54,6 +55,14 @@ class Scope(NamedTuple):
 
     def holds(self, vector: Floats) -> bool:
         return bool(likeness(self.vectors @ vector) >= self.least_likeness)
+
+
+class RowLengths(NamedTuple):
+    """Of a version's training rows, in characters."""
+
+    median: int
+    long: int  # That of one row in twenty.
+    plain: bool  # Whether most were texts, and not JSON.
 
 
 def likeness(cosines: Floats) -> Floats:
@@ -128,6 +137,7 @@ class Fit:
     labelled: tuple[int, ...] | None = None  # The options that had labels, if that was recorded.
     tuned: TunedWeights | None = None
     model_labelled: int = 0  # So many of its rows have labels from the model that `basis` names.
+    lengths: RowLengths | None = None
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"
@@ -160,6 +170,10 @@ class Fit:
         sides = self.figures.side_thresholds if self.figures else ()
         threshold = sides[answer.best] if sides else self.threshold
         return threshold is None or answer.confidence < threshold
+
+    def is_too_long(self, state: str) -> bool:
+        """In so much more text than it has ever seen, what it looks for can be lost."""
+        return bool(self.lengths and len(state) > FAR_LONGER * self.lengths.long)
 
     def as_trained(self, state: State) -> State:
         return state if self.key_order is None else state.with_keys_in(self.key_order)
@@ -216,7 +230,7 @@ class Fit:
         plain.append(self.basis.encoder_digest)
         if self.key_order is not None:  # An older version keeps its digest, so a batch resumes.
             plain += [self.key_order, self.figures and self.figures.side_thresholds]
-            plain.append(self.tuned and self.tuned.digest)
+            plain += [self.tuned and self.tuned.digest, self.lengths]
         digest = hashlib.sha256(json.dumps(plain).encode())
         for array in (fitted.bias, fitted.weights, self.scope and self.scope.vectors):
             digest.update(array.tobytes() if isinstance(array, np.ndarray) else b"")

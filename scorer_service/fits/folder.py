@@ -22,7 +22,7 @@ from pydantic import BaseModel, Field, model_validator
 from scorer_service.atomic_file import replacing
 from scorer_service.engine.contract import TunedWeights
 from scorer_service.errors import SetupError
-from scorer_service.fits.fit import Basis, Correction, Figures, Fit, Method, Scope
+from scorer_service.fits.fit import Basis, Correction, Figures, Fit, Method, RowLengths, Scope
 from scorer_service.fits.format_1 import read_format_1
 from scorer_service.fits.near_copies import NearCopies
 from scorer_service.judging.questions import Kind, Question
@@ -76,6 +76,7 @@ class _Version(BaseModel):
     labelled: tuple[int, ...] | None = None
     encoder: str | None = None  # The file of a fine-tuned encoder.
     model_labelled: int = 0
+    lengths: RowLengths | None = None
 
 
 class Folder:
@@ -154,6 +155,7 @@ class Folder:
             stored.labelled,
             self._tuned(stored.encoder) if stored.encoder else None,
             stored.model_labelled,
+            stored.lengths,
         )
 
     def _tuned(self, file: str) -> TunedWeights:

@@ -3,6 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Characters of a text, or items of a list."""
+
+    start: int
+    stop: int
+    field: str | None = None  # For an object: the value that it counts in, such as "post.body".
 
 
 @dataclass(frozen=True)
@@ -12,6 +21,7 @@ class Answer:
     # Only a classifier says these.
     needs_review: bool = False
     out_of_scope: bool = False
+    span: Span | None = None  # Only a scan says this.
 
     @property
     def best(self) -> int:

@@ -8,6 +8,8 @@ from scorer_service.errors import Reason, ScorerError
 from scorer_service.intake.limits import MAX_DISTINCT_TOKENS
 from scorer_service.judging.questions import Request
 
+SCAN_ADVICE = "To read a longer state in parts, use scan (gRPC, /v1/classify, Scorer or batch)"
+
 
 class TokenLimits(NamedTuple):
     sequence: int
@@ -20,11 +22,13 @@ class Budget:
         self._total_limit = min(limits.request, request.max_tokens or limits.request)
         if request.returns_prompts:  # The response holds the state once for each question.
             self._total_limit = min(self._total_limit, MAX_DISTINCT_TOKENS)
+        self._advice = "Use a smaller part_tokens" if request.scan else SCAN_ADVICE
         self._total = self._distinct = 0
         self._counted: set[int] = set()  # By identity, as comparing states is slow.
 
     def too_long(self, field: str, at_least: int) -> ScorerError:
         problem = f"the limit for this model's context is {self._sequence_limit}"
+        problem += f". {self._advice}" if field == "state" else ""
         return ScorerError(
             Reason.TOO_MANY_TOKENS, f"the text has at least {at_least} tokens; {problem}", field
         )
@@ -33,11 +37,13 @@ class Budget:
         """`state_alone` gives the length of a prompt with the state and no question."""
         tokens = prompt.length + max(map(len, prompt.labels), default=1) - 1
         if tokens > self._sequence_limit:
+            of_state = state_alone() > self._sequence_limit
+            advice = f". {self._advice}" if 2 * state_alone() > self._sequence_limit else ""
             raise ScorerError(
                 Reason.TOO_MANY_TOKENS,
                 f"the prompt for question {index + 1}, with the state, has {tokens} tokens; "
-                f"the limit for this model's context is {self._sequence_limit}",
-                "state" if state_alone() > self._sequence_limit else f"questions[{index}]",
+                f"the limit for this model's context is {self._sequence_limit}{advice}",
+                "state" if of_state else f"questions[{index}]",
             )
 
     def add(self, prompt: Prompt) -> None:

@@ -53,3 +53,5 @@ class Request:
     returns_prompts: bool = False
     readout: str | None = None  # Naming one sets the fits aside.
     ids: tuple[str, ...] = ()  # Only to tell a caller that a fit was narrowly missed.
+    scan: bool = False
+    part_tokens: int | None = None

@@ -16,11 +16,12 @@ from scorer_service.fits.fit import (
     Figures,
     Fit,
     Method,
+    RowLengths,
     row_hash,
     state_digest,
 )
 from scorer_service.judging.answers import Answer
-from scorer_service.judging.questions import Kind
+from scorer_service.judging.questions import JsonText, Kind
 from scorer_service.judging.reading import Floats
 from scorer_service.quality import learners
 from scorer_service.quality.examples import Example, by_question, option_names
@@ -189,6 +190,7 @@ class Fitter:
             created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             key_order=observer.training.key_order,
             near_copies=copies.known,
+            lengths=_lengths(examples),
             model_labelled=sum(bool(example.taught) for example in examples),
         )
 
@@ -261,6 +263,12 @@ def _outcomes(
         answer = Answer(tuple(found), observer.label_masses[row] if reads_labels else 1)
         outcomes[groups[row]] = Outcome(observer.examples[row], answer)
     return list(outcomes.values())
+
+
+def _lengths(examples: Sequence[Example]) -> RowLengths:
+    median, long = np.quantile([len(example.state) for example in examples], [0.5, 0.95])
+    as_json = sum(isinstance(example.state, JsonText) for example in examples)
+    return RowLengths(int(median) or 1, int(long) or 1, plain=2 * as_json < len(examples))
 
 
 def _hashes(examples: Sequence[Example]) -> frozenset[str]:

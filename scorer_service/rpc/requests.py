@@ -42,7 +42,21 @@ def read_request(message: pb.EvaluateRequest) -> Request:
         message.return_prompt_token_ids,
         _readout(message),
         tuple(question.id for question in message.questions),
+        message.scan,
+        _part_tokens(message),
     )
+
+
+def _part_tokens(message: pb.EvaluateRequest) -> int | None:
+    if message.scan and message.return_prompt_token_ids:
+        raise _invalid("return_prompt_token_ids", "a scan has a prompt for each part; leave it out")
+    if not message.HasField("part_tokens"):
+        return None
+    if not message.scan:
+        raise _invalid("part_tokens", "is the size of a scan's parts; set scan too")
+    if message.part_tokens < limits.MIN_PART_TOKENS:
+        raise _invalid("part_tokens", f"must be at least {limits.MIN_PART_TOKENS}")
+    return message.part_tokens
 
 
 def read_state(content: pb.Content) -> str:

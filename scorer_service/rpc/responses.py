@@ -36,6 +36,8 @@ def evaluate_response(
             verdict = message.verdict
             verdict.classifier, verdict.version = fit.name, fit.version
             verdict.needs_review, verdict.out_of_scope = answer.needs_review, answer.out_of_scope
+        if span := answer.span:
+            message.span.CopyFrom(pb.Span(start=span.start, stop=span.stop, field=span.field))
         if request.return_prompt_token_ids and item.reading.views:
             prompt, places = item.reading.views[0]
             message.prompt_token_ids.extend(prompt.token_ids)

@@ -18,4 +18,5 @@ class Call:
     key_name: str = ""
     questions: int = 0
     input_tokens: int = 0
+    scans: bool = False
     answers: Sequence[tuple[QuestionPlan, Answer]] = ()

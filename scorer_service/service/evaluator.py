@@ -156,8 +156,15 @@ class Evaluator:
             await self.readouts.encoder.engine.aclose()
 
     async def score(self, plan: Plan, namespace: str, trace: Trace | None = None) -> list[Answer]:
-        results = await self.run(plan.passes, namespace, trace, (q.reading for q in plan.questions))
-        return [self._answer(item, results, plan.temperature) for item in plan.questions]
+        return (await self.score_together([plan], namespace, trace))[0]
+
+    async def score_together(
+        self, plans: Sequence[Plan], namespace: str, trace: Trace | None = None
+    ) -> list[list[Answer]]:
+        passes = [one for plan in plans for one in plan.passes]
+        readings = (item.reading for plan in plans for item in plan.questions)
+        results = await self.run(passes, namespace, trace, readings)
+        return [[self._answer(q, results, p.temperature) for q in p.questions] for p in plans]
 
     def _engine_of(self, model: Model) -> Engine:
         encoder = self.readouts.encoder
@@ -203,8 +210,9 @@ class Evaluator:
         scope = fit.read_scope(self.readouts, shown, state)
         reading = fit.read(self.readouts, shown, state)
         encoder, places = self.readouts.encoder, places_in(shown, question)
+        too_long = fit.is_too_long(state.text)
         illegible = bool(scope and encoder and not state.once(encoder.can_read))
-        return QuestionPlan(question, reading, places, fit, seen, scope, illegible)
+        return QuestionPlan(question, reading, places, fit, seen, scope, illegible, too_long)
 
     def _no_language_model(self, what: str) -> ScorerError:
         served = ", ".join(map(str, self.answerable_fits))[:300] or "none"
@@ -229,5 +237,5 @@ class Evaluator:
             fit.scope and item.scope and not fit.scope.holds(item.scope.values(results))
         )
         # The threshold was set at the fit's own temperature, whatever the request asks for.
-        unsure = fit.is_unsure(Answer(softmax(ordered, own_temperature), 1))
+        unsure = item.too_long or fit.is_unsure(Answer(softmax(ordered, own_temperature), 1))
         return replace(answer, needs_review=unsure or outside, out_of_scope=outside)

@@ -12,7 +12,7 @@ from scorer_service import tracing
 from scorer_service.access.gate import Gate
 from scorer_service.access.keys import Key, digest_of
 from scorer_service.access.ledger import Charge
-from scorer_service.errors import Reason, ScorerError
+from scorer_service.errors import SCAN_DEADLINE_ADVICE, Reason, ScorerError
 from scorer_service.intake.allowance import Allowance
 from scorer_service.intake.limits import SMALL_REQUEST_BYTES
 from scorer_service.intake.line import LinesByKey
@@ -22,6 +22,7 @@ from scorer_service.judging.questions import Request
 from scorer_service.service.call import Call
 from scorer_service.service.plan import Plan
 from scorer_service.service.readiness import Readiness
+from scorer_service.service.scan import Scan
 from scorer_service.service.served_model import ServedModel
 from scorer_service.settings import Settings
 
@@ -76,7 +77,7 @@ class Pipeline:
         self._authorise(submission.model, key)
         with self.readiness.working(), self.queued_bytes.share(key.id) as hold_bytes:
             hold_bytes(submission.size_bytes + REQUEST_OVERHEAD_BYTES)
-            async with self._deadline(self._timeout_s), self._gate.counting(key):
+            async with self._deadline(self._timeout_s, call), self._gate.counting(key):
                 plan = await self._plan(submission, key, call)
                 with (
                     self._new_tokens(plan, key) as tokens,
@@ -96,12 +97,12 @@ class Pipeline:
                 async with self.bulk_tokens.holding(key.id, tokens):
                     admitted()
                     with self.readiness.working():
-                        async with self._bulk_deadline():
+                        async with self._bulk_deadline(call):
                             return await self._score_and_settle(submission, plan, key, call)
 
     @contextlib.asynccontextmanager
-    async def _bulk_deadline(self) -> AsyncIterator[None]:
-        """It starts anew at each bulk answer: waiting in a line that moves is no fault."""
+    async def _bulk_deadline(self, call: Call) -> AsyncIterator[None]:
+        """It starts anew at each bulk answer and as a scan advances, since that is no fault."""
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
@@ -112,7 +113,7 @@ class Pipeline:
             else:
                 deadline.reschedule(loop.time())
 
-        async with self._deadline(None) as deadline:
+        async with self._deadline(None, call) as deadline:
             timer = loop.call_later(self._timeout_s, check)
             try:
                 yield
@@ -121,13 +122,14 @@ class Pipeline:
         self._bulk_answered_at = time.monotonic()
 
     @contextlib.asynccontextmanager
-    async def _deadline(self, in_s: float | None) -> AsyncIterator[asyncio.Timeout]:
+    async def _deadline(self, in_s: float | None, call: Call) -> AsyncIterator[asyncio.Timeout]:
         try:
             async with asyncio.timeout(in_s) as deadline:
                 yield deadline
         except TimeoutError:
             self.readiness.doubt_engine()
             problem = f"the request was not answered within {self._timeout_s:g} seconds"
+            problem += f". {SCAN_DEADLINE_ADVICE}" if call.scans else ""
             raise ScorerError(Reason.DEADLINE_EXCEEDED, problem) from None
 
     def _authorise(self, name: str, key: Key) -> None:
@@ -141,7 +143,11 @@ class Pipeline:
 
     async def _plan(self, submission: Submission[Response], key: Key, call: Call) -> Plan:
         def steps() -> Steps[Plan]:
-            return (yield from self.model.evaluator.plan_in_steps(submission.read()))
+            request, evaluator = submission.read(), self.model.evaluator
+            call.scans = request.scan
+            if request.scan:
+                return (yield from Scan(evaluator, request).plan_in_steps())
+            return (yield from evaluator.plan_in_steps(request))
 
         turns = self._large if submission.size_bytes > SMALL_REQUEST_BYTES else self._small
         with tracing.span("plan"):
@@ -176,8 +182,15 @@ class Pipeline:
 
     async def _score(self, plan: Plan, key: Key, call: Call) -> list[Answer]:
         namespace = digest_of(f"cache {key.digest}")  # It can leave the process, as a cache salt.
+
+        def advanced() -> None:
+            self._answered_at = self._bulk_answered_at = time.monotonic()
+
         try:
-            answers = await self.model.evaluator.score(plan, namespace, call.trace)
+            if plan.scan:
+                answers = await plan.scan(namespace, call.trace, advanced)
+            else:
+                answers = await self.model.evaluator.score(plan, namespace, call.trace)
         except Exception:
             self.readiness.doubt_engine()
             raise

@@ -1,9 +1,11 @@
 """A request as prompts, with what it will cost."""
 
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from scorer_service.engine.contract import Prompt, label_branches
+from scorer_service.engine.contract import Prompt, Trace, label_branches
 from scorer_service.fits.fit import Fit
+from scorer_service.judging.answers import Answer
 from scorer_service.judging.questions import Question
 from scorer_service.judging.reading import Model, Pass, Reading
 
@@ -16,6 +18,7 @@ class QuestionPlan(NamedTuple):
     seen_in_fit: bool = False
     scope: Reading | None = None  # The state's vector, if the fit can tell what is out of scope.
     illegible: bool = False  # To the encoder that gives that vector.
+    too_long: bool = False  # For the fit.
     near_miss: Fit | None = None
 
     @property
@@ -32,6 +35,8 @@ class Plan(NamedTuple):
     distinct_tokens: int  # What the engine must compute for a state that is new to it.
     # And, once for all requests that ask it, each question that comes first: by a hash, its tokens.
     question_tokens: dict[int, int]
+    # A scan's work, in place of `passes`. Its last argument is called as it advances.
+    scan: Callable[[str, Trace, Callable[[], None]], Awaitable[list[Answer]]] | None = None
 
 
 def plan_of(questions: list[QuestionPlan], temperature: float) -> Plan:

@@ -57,7 +57,7 @@ class Content(_message.Message):
     def __init__(self, text: _Optional[str] = ..., json: _Optional[str] = ...) -> None: ...
 
 class EvaluateRequest(_message.Message):
-    __slots__ = ("model", "state", "questions", "temperature", "return_prompt_token_ids", "prompt_format_version", "readout", "max_request_tokens")
+    __slots__ = ("model", "state", "questions", "temperature", "return_prompt_token_ids", "prompt_format_version", "readout", "max_request_tokens", "scan", "part_tokens")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     QUESTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,8 @@ class EvaluateRequest(_message.Message):
     PROMPT_FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     READOUT_FIELD_NUMBER: _ClassVar[int]
     MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SCAN_FIELD_NUMBER: _ClassVar[int]
+    PART_TOKENS_FIELD_NUMBER: _ClassVar[int]
     model: str
     state: Content
     questions: _containers.RepeatedCompositeFieldContainer[Question]
@@ -74,7 +76,9 @@ class EvaluateRequest(_message.Message):
     prompt_format_version: int
     readout: Readout
     max_request_tokens: int
-    def __init__(self, model: _Optional[str] = ..., state: _Optional[_Union[Content, _Mapping]] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., temperature: _Optional[float] = ..., return_prompt_token_ids: bool = ..., prompt_format_version: _Optional[int] = ..., readout: _Optional[_Union[Readout, str]] = ..., max_request_tokens: _Optional[int] = ...) -> None: ...
+    scan: bool
+    part_tokens: int
+    def __init__(self, model: _Optional[str] = ..., state: _Optional[_Union[Content, _Mapping]] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., temperature: _Optional[float] = ..., return_prompt_token_ids: bool = ..., prompt_format_version: _Optional[int] = ..., readout: _Optional[_Union[Readout, str]] = ..., max_request_tokens: _Optional[int] = ..., scan: bool = ..., part_tokens: _Optional[int] = ...) -> None: ...
 
 class EvaluateStreamRequest(_message.Message):
     __slots__ = ("id", "request")
@@ -161,7 +165,7 @@ class EvaluateResponse(_message.Message):
     def __init__(self, model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., prompt_format_version: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "choice", "yes_no", "score", "label_mass", "prompt_token_ids", "label_token_ids", "readout", "fit_method", "seen_in_fit", "used_encoder", "verdict", "near_miss")
+    __slots__ = ("id", "choice", "yes_no", "score", "label_mass", "prompt_token_ids", "label_token_ids", "readout", "fit_method", "seen_in_fit", "used_encoder", "verdict", "near_miss", "span")
     ID_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     YES_NO_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +179,7 @@ class Answer(_message.Message):
     USED_ENCODER_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     NEAR_MISS_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     id: str
     choice: ChoiceAnswer
     yes_no: YesNoAnswer
@@ -188,7 +193,18 @@ class Answer(_message.Message):
     used_encoder: bool
     verdict: Verdict
     near_miss: str
-    def __init__(self, id: _Optional[str] = ..., choice: _Optional[_Union[ChoiceAnswer, _Mapping]] = ..., yes_no: _Optional[_Union[YesNoAnswer, _Mapping]] = ..., score: _Optional[_Union[ScoreAnswer, _Mapping]] = ..., label_mass: _Optional[float] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., label_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., readout: _Optional[_Union[Readout, str]] = ..., fit_method: _Optional[_Union[FitMethod, str]] = ..., seen_in_fit: bool = ..., used_encoder: bool = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., near_miss: _Optional[str] = ...) -> None: ...
+    span: Span
+    def __init__(self, id: _Optional[str] = ..., choice: _Optional[_Union[ChoiceAnswer, _Mapping]] = ..., yes_no: _Optional[_Union[YesNoAnswer, _Mapping]] = ..., score: _Optional[_Union[ScoreAnswer, _Mapping]] = ..., label_mass: _Optional[float] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., label_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., readout: _Optional[_Union[Readout, str]] = ..., fit_method: _Optional[_Union[FitMethod, str]] = ..., seen_in_fit: bool = ..., used_encoder: bool = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., near_miss: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("start", "stop", "field")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    stop: int
+    field: str
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., field: _Optional[str] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("classifier", "version", "needs_review", "out_of_scope")
