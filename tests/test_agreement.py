@@ -1,5 +1,6 @@
 """`batch --agreement` and `label(agreement=)`, with scripted scores and the real encoder."""
 
+import _thread
 import asyncio
 import contextlib
 import csv
@@ -18,8 +19,10 @@ from scorer_service.api.workflows import agreement
 from scorer_service.api.workflows.agreement_ledger import Ledger
 from scorer_service.api.workflows.agreement_teacher import ModelTeacher
 from scorer_service.errors import ScorerError
+from scorer_service.fits.lookup import Fits
+from tests.fits.samples import leaning
 from tests.processes import invoke
-from tests.servers import KEY
+from tests.servers import KEY, altered, running
 
 THINGS = ["bus", "train", "taxi", "ferry", "soup", "pizza", "salad", "cake"]
 TEXTS = [f"{thing} {number}" for thing, number in itertools.product(THINGS, range(75))]
@@ -119,6 +122,40 @@ def test_label_has_a_student_and_a_report(server, slow_model):
     students = (found.topic_by == "student").sum()
     assert students == reports[0].questions["topic"].student_rows > 300
     assert len(server.engine.prompts) == len(TEXTS) - students
+
+
+def test_a_scale_has_a_student_and_a_classifiers_question_keeps_its_flags(
+    server, slow_model, model, tmp_path
+):
+    team = {"type": "choice", "instructions": "Which team?", "criteria": {"z": "Is z", "a": "Is a"}}
+    scale = {"type": "score", "instructions": "How edible?", "criteria": ["travel", "food"]}
+    (tmp_path / "in.csv").write_text("\n".join(["text", *TEXTS]))
+    (tmp_path / "q.json").write_text(json.dumps({"team": team, "topic": scale}))
+    files = tmp_path / "in.csv", "--questions", tmp_path / "q.json", "--out", tmp_path / "o.csv"
+    options = "--agreement", 0.9, "--review-below", 0.01
+    with running(altered(model, engine=server.engine, fits=Fits([leaning()]))) as own:
+        result = invoke(tmp_path, "batch", *files, *options, target=own.target, api_key=KEY)
+    assert "team: the model answered every row, as it is a classifier" in result.stdout
+    assert f"{len(TEXTS)} to review" in result.stdout  # It has no threshold.
+    assert_promise_kept(rows := pd.read_csv(tmp_path / "o.csv").to_dict("records"))
+    assert sum(row["topic_by"] == "student" for row in rows) > 300
+
+
+def test_ctrl_c_keeps_the_answers_of_label(server, slow_model):
+    scores = server.engine.scores
+
+    def interrupting(prompt):
+        if prompt is server.engine.prompts[0]:
+            _thread.interrupt_main()
+        return scores(prompt)
+
+    server.engine.scores, asked = interrupting, {"topic": QUESTIONS["topic"]}
+    with (
+        Scorer(target=server.target, api_key=KEY) as scorer,
+        pytest.raises(KeyboardInterrupt) as caught,
+    ):
+        scorer.label(pd.DataFrame({"text": TEXTS}), asked, "text", False, agreement=0.9)
+    assert 0 < caught.value.labelled.topic_answer.count() == len(server.engine.prompts) < len(TEXTS)
 
 
 @pytest.mark.parametrize(("rows", "why"), [(5, "at least 500 rows"), (500, "too fast")])

@@ -20,6 +20,7 @@ from scorer_service.quality.thresholds import Aim, Outcome
 from scorer_service.service import served_model
 from tests.bodies import NOUL, ROOT, choice
 from tests.fits.samples import leaning
+from tests.fits.test_teaching import engine  # noqa: F401
 from tests.processes import invoke
 from tests.servers import KEY, MODEL, ScriptedEngine, altered, running
 
@@ -50,12 +51,13 @@ def local(model, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error:there is no folder")
-def test_the_manuals_ten_lines(tmp_path, monkeypatch, capsys):
+def test_the_manuals_ten_lines(engine, tmp_path, monkeypatch, capsys):  # noqa: F811
+    engine.reset()  # The language model has no opinion, so the real encoder decides.
     manual = (ROOT / "docs/python.md").read_text().partition("## Learning")[2]
     code = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[0]
     shutil.copytree(ROOT / "examples/support", tmp_path / "examples/support")
     monkeypatch.chdir(tmp_path)
-    for name, value in {"MODEL": MODEL, "DEVICE": "cpu", "DTYPE": "float32"}.items():
+    for name, value in {"MODEL": MODEL, "READOUT": "plain"}.items():
         monkeypatch.setenv(f"SCORER_{name}", value)
     exec(code, names := {})
     report = names["report"]

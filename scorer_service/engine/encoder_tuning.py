@@ -70,6 +70,9 @@ class EncoderTuner:
         targets = lesson.targets[batch]
         # Of very many options: the batch's own, and others by chance.
         shown = np.lexsort([rng.random(targets.shape[1]), -targets.max(0)])[:BATCH_OPTIONS]
+        # A step's memory grows with its tokens, and descriptions can be long.
+        room = np.cumsum([lesson.options[option].length for option in shown]) <= BATCH_TOKENS
+        shown = shown[: max(room.sum(), len(set(targets.argmax(1))) + 1)]
         texts = [(windows := lesson.texts[row])[int(rng.integers(len(windows)))] for row in batch]
         vectors = self._vectors(model, [*texts, *(lesson.options[option] for option in shown)])
         cosines = vectors[: len(batch)] @ vectors[len(batch) :].T

@@ -18,7 +18,7 @@ from scorer_service.quality.selection import Candidate, Trial
 
 # With fewer, the held-out rows could not show that tuning is worth its time and memory.
 FEWEST_ROWS_TO_TUNE = 100
-# Each fold costs a whole fine-tuning, so no more are tried once so many rows were held out.
+# Each fold costs a whole fine-tuning, so no more are tried once so many texts were held out.
 ENOUGH_HELD_OUT_ROWS = 400
 # The language model first reads so many rows, unless there are under twice as many.
 SAMPLE_ROWS = 300
@@ -50,12 +50,16 @@ class Search:
         # The rows that a tuned encoder is tested on come first, so that the two can be compared.
         rng = np.random.default_rng(0)
         order = np.concatenate([rng.permutation(test) for _, test in folds])
+        # Near copies come last, as a sample of one text's copies could not be split into folds.
+        is_distinct = np.isin(everyone, self._observer.training.copies.distinct)
+        order = order[np.argsort(~is_distinct[order], kind="stable")]
         sample = order[:SAMPLE_ROWS] if cheap and count > 2 * SAMPLE_ROWS else everyone
         costly = await self._try(self._of_model, sample)
         unfitted = await self._observer.rows([SCORES], self._progress, sample) if costly else None
-        distinct = len(self._observer.training.copies.distinct)
-        if self._tuner and cheap and distinct >= FEWEST_ROWS_TO_TUNE:
-            cheap += await self._try_tuning(self._tuner, rows, folds, cheap + costly)
+        if self._tuner and cheap and is_distinct.sum() >= FEWEST_ROWS_TO_TUNE:
+            held_out = np.cumsum([is_distinct[test].sum() for _, test in folds])
+            enough = folds[: np.searchsorted(held_out, ENOUGH_HELD_OUT_ROWS * 0.95) + 1]
+            cheap += await self._try_tuning(self._tuner, rows, enough, cheap + costly)
         if len(sample) < count:
             costly = await self._race(costly, order, selection.best(cheap))
         chosen = selection.pick(cheap + costly + selection.blends(rows, cheap + costly))
@@ -89,8 +93,6 @@ class Search:
     async def _try_tuning(
         self, tuner: Tuner, rows: Rows, folds: Folds, rivals: Sequence[Trial]
     ) -> list[Trial]:
-        held_out = np.cumsum([len(test) for _, test in folds])
-        folds = folds[: np.searchsorted(held_out, ENOUGH_HELD_OUT_ROWS * 0.95) + 1]
         lessons = [self._observer.lesson(train) for train, _ in folds]
         log_probs = {candidate: np.empty(rows.targets.shape) for candidate in self._tuned}
         tested, trials = np.array([], int), list[Trial]()

@@ -45,8 +45,8 @@ class Student:
         self.left_out.sureness[~vectors.any(1)] = LEFT_TO_MODEL
         np.fill_diagonal(cosines, -1)
         # Copies would make every other row look strange.
-        nearest = np.where(cosines < 0.99, cosines, -1).max(1)
-        self._least_cosine = max(np.quantile(nearest, STRANGE_SHARE), 1e-6)
+        nearest = np.where(cosines < 0.99, cosines, -1).max(1)[vectors.any(1)]
+        self._least_cosine = max(np.quantile(nearest, STRANGE_SHARE), 1e-6) if len(nearest) else 1
         answers = probabilities.argmax(1)
         self._is_rare = np.bincount(answers)[answers] < FEW_ROWS
 

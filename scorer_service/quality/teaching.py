@@ -81,8 +81,8 @@ class Course:
     def draw_check(self) -> Rows:
         """After the last lesson. No rows if the student has too little to offer."""
         self._known = self._answers[self._answers >= 0]
-        self._guesses = self._guesses.of(np.flatnonzero(self._readable))
-        self._open, size = self._open[self._readable], 0
+        kept = np.flatnonzero(self._readable & (self._answers[self._open] == OPEN))
+        self._guesses, self._open, size = self._guesses.of(kept), self._open[kept], 0
         if is_taken(self._guesses, self._likely_cuts).sum() >= LEAST_SHARE * len(self._answers):
             sample = self._answers[self._sample]
             size = self._promise.check_size(self._known, len(self._open), sample)
@@ -135,11 +135,18 @@ def teach(teacher: Teacher, courses: Sequence[Course]) -> dict[Course, Verdict]:
     learning = list(courses)
     while learning:
         lessons = {course: course.lesson() for course in learning}
-        teacher.ask({course.question: rows for course, rows in lessons.items()})
+        _ask(teacher, lessons, [c for c in courses if c.likely_share() < LEAST_SHARE])
         learning = [course for course, rows in lessons.items() if len(rows)]
     checks = {course: rows for course in courses if len(rows := course.draw_check())}
-    teacher.ask({course.question: rows for course, rows in checks.items()})
+    _ask(teacher, checks, [course for course in courses if course not in checks])
     return {course: found for course in checks if (found := course.verdict(RISK / len(checks)))}
+
+
+def _ask(teacher: Teacher, wanted: Mapping[Course, Rows], hopeless: Sequence[Course]) -> None:
+    """Questions that the model will answer anyway go along, or it would read those texts twice."""
+    if wanted:
+        asked = dict.fromkeys(hopeless, np.unique(np.concatenate(list(wanted.values()))))
+        teacher.ask({course.question: rows for course, rows in {**wanted, **asked}.items()})
 
 
 def _blocks(rows: Rows) -> Iterator[Rows]:

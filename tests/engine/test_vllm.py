@@ -190,7 +190,8 @@ def test_a_head_is_refused(upstream, model, tmp_path):
         load_model(Settings(**upstream.settings, fits=tmp_path))
 
 
-def test_fit_makes_what_vllm_can_serve(upstream, tmp_path):
+def test_fit_makes_what_vllm_can_serve(upstream, tmp_path, monkeypatch):
+    monkeypatch.setattr("scorer_service.quality.search.FEWEST_ROWS_TO_TUNE", 1000)  # It is slow.
     support = ROOT / "examples/support"
     arguments = support / "messages.csv", "--questions", support / "questions.json"
     result = invoke(tmp_path, "fit", *arguments, "--out", tmp_path / "fits", **upstream.settings)

@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 from scorer_service.quality import teaching
 from scorer_service.quality.agreement import OPEN, RISK, Promise, is_taken
-from scorer_service.quality.student import Guesses
+from scorer_service.quality.student import LEFT_TO_MODEL, Guesses, Student
 from scorer_service.quality.teaching import Course, teach
 
 
@@ -16,8 +16,11 @@ class KnownTeacher:
         self._vectors = (vectors / np.maximum(lengths, 1e-9)).astype(np.float32)
         self.truth = [softmax(one, axis=1) for one in scores]
         self.answers = {n: np.full(len(vectors), OPEN, np.int16) for n in range(len(scores))}
+        self.readings = np.zeros(len(vectors), int)
 
     def ask(self, wanted):
+        new = [rows[self.answers[question][rows] == OPEN] for question, rows in wanted.items()]
+        self.readings[np.concatenate([np.arange(0), *new])] += 1
         for question, rows in wanted.items():
             self.answers[question][rows] = self.truth[question][rows].argmax(1)
 
@@ -124,3 +127,19 @@ def test_texts_that_the_encoder_cannot_read_go_to_the_model():
     rows = outcome(KnownTeacher(vectors, scores))[2]
     assert len(rows) > 1000
     assert (rows % 5).all()
+
+
+def test_unreadable_texts_do_not_hide_that_a_row_is_strange():
+    vectors = np.c_[topics(0, rows=300)[0], np.zeros(300)]
+    vectors[::10] = 0
+    student = Student(KnownTeacher(vectors).vectors(np.arange(300)), np.tile([0.9, 0.1], (300, 1)))
+    strange = KnownTeacher(np.r_[1, np.zeros(11), 5][None]).vectors([0])
+    assert student.guess(strange).sureness[0] == LEFT_TO_MODEL
+
+
+def test_where_no_student_can_help_the_model_reads_each_text_once():
+    noise = np.random.default_rng(9).normal(size=(2, 3000, 4))
+    outcome(teacher := KnownTeacher(topics(0)[0], *noise))
+    assert teacher.readings.sum() > 300
+    teacher.ask(dict.fromkeys(teacher.answers, np.arange(3000)))
+    assert (teacher.readings == 1).all()

@@ -22,6 +22,7 @@ from scorer_service.models.encoder import load_encoder
 from scorer_service.quality import search
 from scorer_service.quality.examples import Example
 from scorer_service.quality.fitting import Fitter
+from scorer_service.quality.observer import Observer
 from scorer_service.quality.progress import no_progress
 from scorer_service.quality.thresholds import Aim
 from scorer_service.service.served_model import load_model
@@ -156,6 +157,36 @@ def test_the_language_model_reads_every_row_only_if_it_can_win(
     fitted, notes = fit(served, examples)
     assert (len(engine.prompts), fitted.fit.reads_language_model) == (100 if knows else 30, knows)
     assert (fitted.after.rows, any("read only 30 rows" in n for n in notes)) == (100, not knows)
+
+
+def test_one_text_with_very_many_copies_is_not_the_whole_sample(small, monkeypatch):
+    monkeypatch.setattr(search, "SAMPLE_ROWS", 20)
+    monkeypatch.setattr(search, "FEWEST_ROWS_TO_TUNE", 30)
+    monkeypatch.setattr(search, "ENOUGH_HELD_OUT_ROWS", 20)
+    monkeypatch.setattr(encoder_tuning, "MOST_EPOCHS", 1)
+    folds_of, lessons, lesson = search.folds_of, [], Observer.lesson
+    monkeypatch.setattr(search, "folds_of", lambda rows: folds_of(rows)[::-1])  # The copies' first.
+    monkeypatch.setattr(Observer, "lesson", lambda o, rows: lessons.append(rows) or lesson(o, rows))
+    copies = [MARKED[0]._replace(state=f"Order {n} has been sent,") for n in range(30)]
+    fitted, _ = fit(small, MARKED[:40] + copies)
+    assert fitted.before.rows == 20
+    assert len(lessons) >= 3  # Their fold holds out five texts, and each other nine.
+
+
+def test_long_descriptions_do_not_swell_a_step(small, monkeypatch):
+    encoder, tokens = small.evaluator.readouts.encoder, []
+    monkeypatch.setattr(encoder_tuning, "BATCH_TOKENS", 100)
+    monkeypatch.setattr(encoder_tuning, "MOST_EPOCHS", 1)
+    run = encoder.tuner._run_pass
+    monkeypatch.setattr(
+        encoder.tuner,
+        "_run_pass",
+        lambda m, rows: tokens.append(sum(map(len, rows))) or run(m, rows),
+    )
+    options = [w[0] for w in encoder.windows_of_each([f"{n} word" * 10 for n in range(255)])]
+    lesson = Lesson(encoder.windows_of_each(["a", "b"]), options, np.eye(255)[[7, 200]])
+    asyncio.run(encoder.tuner.tune(lesson, lambda _: None))
+    assert 50 < max(tokens) <= 106
 
 
 def test_a_persons_label_wins_over_the_models(small):

@@ -88,6 +88,8 @@ class AgreementRun:
             return "a student needs an encoder, and SCORER_ENCODER is none"
         self._teacher.recall()
         sample, model_s = self._ask_sample()
+        if not self.answers:  # Each turned out to be a classifier's question.
+            return []
         open_rows = max(int((answers == OPEN).sum()) for answers in self.answers.values())
         if any((answers[sample] >= 0).sum() < SAMPLE_ROWS / 2 for answers in self.answers.values()):
             return "it could not answer most rows of a sample"

@@ -48,6 +48,7 @@ class ModelTeacher:
         }
         # Their answers have flags that the ledger does not keep, so they come with a row's last.
         self._classifiers = set(range(len(questions))) - self.answers.keys()
+        self._has_answer = False
 
     def recall(self) -> None:
         """The answers of an earlier try."""
@@ -87,6 +88,13 @@ class ModelTeacher:
 
         self._out.ask_model(requests(), self._save)
 
+    def _find_classifiers(self, ids: Collection[str]) -> None:
+        """One also answers those who send its question's words, as the first response shows."""
+        for number, question in enumerate(self._questions):
+            if question.id in ids:
+                self.answers.pop(number, None)
+                self._classifiers.add(number)
+
     def _save(self, row: int, outcome: Outcome) -> None:
         line = self._texts.lines[row]
         if isinstance(outcome, ScorerError):
@@ -94,7 +102,12 @@ class ModelTeacher:
                 answers[row] = FAILED
             self._out.save(line, outcome)
             return
-        given, entries = {answer.id: answer for answer in outcome.answers}, self._ledger.of(line)
+        given = {answer.id: answer for answer in outcome.answers}
+        if given and not self._has_answer:
+            self._has_answer = True
+            self._find_classifiers({id_ for id_, one in given.items() if one.HasField("verdict")})
+        known = self._ledger.of(line).items()
+        entries = {n: entry for n, entry in known if self._questions[n].id not in given}
         for number, answers in self.answers.items():
             if message := given.get(self._questions[number].id):
                 answer = read_answer(message)
