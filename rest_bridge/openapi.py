@@ -32,7 +32,8 @@ def document(formats: Mapping[str, Format]) -> Json:
         }
     paths["/v1/classify"]["post"]["description"] = (
         "A classifier is made from your labels by `scorer fit`, and served from the folder that "
-        "`SCORER_FITS` names. `GET /v1/classifiers` lists the names to use."
+        "`SCORER_FITS` names. `GET /v1/classifiers` lists the names to use. With `scan`, a state "
+        "of any length is read in parts; `questions` takes questions that are no classifier."
     )
     models_ = {"200": "`models`, a list of name, description and release_date", "401": "Wrong key"}
     paths["/v1/models"] = _get("The served model", models_)

@@ -24,6 +24,7 @@ FILES = {  # For each path, a package and a file in its `static` folder.
     "/assets/cards.js": ("rest_bridge", "cards.js"),
     "/assets/problems.js": ("rest_bridge", "problems.js"),
     "/assets/snippets.js": ("rest_bridge", "snippets.js"),
+    "/assets/spans.js": ("rest_bridge", "spans.js"),
     "/docs": ("rest_bridge", "docs.html"),
     "/assets/docs.js": ("rest_bridge", "docs.js"),
     "/assets/swagger-ui.css": ("swagger_ui", "swagger-ui.css"),

@@ -14,7 +14,8 @@ from scorer_service.errors import (
 )
 
 if TYPE_CHECKING:
-    from scorer_service.api.scorer import AsyncScorer, Scorer
+    from scorer_service.api.async_scorer import AsyncScorer
+    from scorer_service.api.scorer import Scorer
 
 __all__ = [
     "AccessDenied",
@@ -33,4 +34,5 @@ def __getattr__(name: str) -> object:
     """Late, so that importing any other part of the package stays quick."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("scorer_service.api.scorer"), name)
+    module = "async_scorer" if name == "AsyncScorer" else "scorer"
+    return getattr(importlib.import_module(f"scorer_service.api.{module}"), name)

@@ -2,6 +2,7 @@
 import { all, find, newCard, readQuestion, showAnswer, showClassifiersQuestion, typedIn } from "./cards.js";
 import { Problem, call, get, watch } from "./problems.js";
 import { requests, snippets } from "./snippets.js";
+import { showSpan } from "./spans.js";
 
 const EXAMPLE = {
   state: "I was charged twice for my March invoice. Please send the money back today, or I will cancel.",
@@ -36,12 +37,12 @@ function readCall() {
     throw new Problem(`This cannot be sent as JSON: ${error.message}.`, "state");
   }
   if (!all(".question").length) throw new Problem("Add a question first.");
-  return { state, isJson, questions: all(".question").map((card, index) => readQuestion(card, `q${index + 1}`, server.most)) };
+  return { state, isJson, scan: find("#scan").checked, questions: all(".question").map((card, index) => readQuestion(card, `q${index + 1}`, server.most)) };
 }
 
 // For this tab alone, and never the key. A browser may refuse, and then nothing is kept.
 function remember() {
-  const typed = { state: find("#state").value, format: find("#format").value, cards: all(".question").map(typedIn) };
+  const typed = { state: find("#state").value, format: find("#format").value, scan: find("#scan").checked, cards: all(".question").map(typedIn) };
   try {
     sessionStorage.setItem("playground", JSON.stringify(typed));
   } catch {}
@@ -73,7 +74,7 @@ function showProblem(problem) {
 function changed() {
   pending.abort();
   pending = new AbortController();
-  for (const element of all(".answer, .problem, #copied")) element.replaceChildren();
+  for (const element of all(".answer, .span, .problem, #copied")) element.replaceChildren();
   find("#snippet").hidden = true;
   find("#state").dir = find("#format").value === "json" ? "ltr" : "auto";
   showClassifiers();
@@ -94,7 +95,8 @@ function fitsOf(headers) {
 async function ask() {
   changed();
   say("Asking…");
-  const [sent, started] = [requests(readCall()), performance.now()];
+  const typed = readCall();
+  const [sent, started] = [requests(typed), performance.now()];
   const options = { method: "POST", headers: { ...authorised(), "Content-Type": "application/json" }, signal: pending.signal };
   const calls = sent.map(({ url, body, asked }) => call(url, { ...options, body }, "answers", asked.map(({ id }) => id)));
   const replies = await watch(Promise.all(calls), (text, failed) => say(`Asking… ${text}`, failed));
@@ -102,7 +104,10 @@ async function ask() {
   say(`${Math.round(performance.now() - started)} ms · ${tokens} tokens`);
   for (const [index, { asked }] of sent.entries()) {
     const [answers, fits] = [Object.values(replies[index].reply.answers), fitsOf(replies[index].headers)];
-    for (const [place, question] of asked.entries()) showAnswer(question, answers[place], fits[place]);
+    for (const [place, question] of asked.entries()) {
+      showAnswer(question, answers[place], fits[place]);
+      if (typed.scan) showSpan(find(".span", question.card), typed, answers[place]);
+    }
   }
   describeServer();
 }
@@ -151,9 +156,10 @@ for (const button of all("[data-add]")) {
 for (const button of all("[data-copy]")) button.onclick = () => copy(button.dataset.copy).catch(showProblem);
 find("#key").onchange = window.onfocus = describeServer;
 
-const { state, format, cards } = remembered() ?? EXAMPLE;
+const { state, format, scan, cards } = remembered() ?? EXAMPLE;
 find("#state").value = state;
 find("#format").value = format;
+find("#scan").checked = scan;
 for (const card of cards) addCard(...card);
 changed();
 find("#key").focus();

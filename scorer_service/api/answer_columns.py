@@ -1,14 +1,17 @@
 """The columns that answers add to a table or a frame. `eval` and `fit` know them again."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 from scorer_service.formats.json_bodies import by_level, by_name, from_content
+from scorer_service.tables.spans import offset_in, spanned_text
 from scorer_service.v1 import scorer_pb2 as pb
 
 REVIEW, ERROR, BY = "needs_review", "scorer_error", "by"
 PARTS: dict[str, type] = {"answer": str, "confidence": float, "score": float}
 VERDICT_PARTS: dict[str, type] = {"version": int, "needs_review": bool, "out_of_scope": bool}
+SPAN_PARTS: dict[str, type] = {"span_start": int, "span_stop": int, "span_field": str}
 # Faults of one row, and whether another try would meet them again. Any other stops a run.
 ROW_FAULTS: dict[str, bool] = {
     "INVALID_REQUEST": True,
@@ -21,7 +24,10 @@ ROW_FAULTS: dict[str, bool] = {
 
 
 def columns_for(
-    questions: Iterable[pb.Question], probabilities: bool = False, by: bool = False
+    questions: Iterable[pb.Question],
+    probabilities: bool = False,
+    by: bool = False,
+    spans: bool = False,
 ) -> dict[str, type]:
     """Each column's name and type. Only a classifier's answers tell what its options are."""
     columns: dict[str, type] = {}
@@ -30,6 +36,8 @@ def columns_for(
         for part, kind in (PARTS | VERDICT_PARTS if is_named else PARTS).items():
             if part != "score" or is_named or question.HasField("score"):
                 columns[f"{question.id}_{part}"] = kind
+        if spans:
+            columns |= {f"{question.id}_{part}": kind for part, kind in SPAN_PARTS.items()}
         if by:
             columns[f"{question.id}_{BY}"] = str
         if probabilities and not is_named:
@@ -53,12 +61,33 @@ def cells_for(
     for answer in response.answers:
         shares, parts = _shares_and_parts(answer)
         parts |= {name: getattr(answer.verdict, name) for name in VERDICT_PARTS}
+        if answer.HasField("span"):
+            span = answer.span
+            field = span.field if span.HasField("field") else None
+            parts |= zip(SPAN_PARTS, (span.start, span.stop, field), strict=True)
         if by_student is not None:
             parts[BY] = "student" if answer.id in by_student else "model"
         cells |= {f"{answer.id}_{part}": value for part, value in parts.items()}
         if probabilities:
             cells |= {probability_column(answer.id, o): round(p, 6) for o, p in shares.items()}
     return cells
+
+
+def spans_in_row(
+    found: Mapping[str, Any],
+    questions: Iterable[pb.Question],
+    row: Mapping[str, object],
+    column: str | None,
+    as_written: Callable[[str, int], int] = lambda _, offset: offset,
+) -> dict[str, int]:
+    """The starts and stops of `cells_for`, counted in the row's cells and not in the state."""
+    moved = {}
+    for question in questions:
+        start, stop, field = (f"{question.id}_{part}" for part in SPAN_PARTS)
+        if start in found and (text := spanned_text(row, column, found[field])):
+            for name in (start, stop):
+                moved[name] = as_written(text, offset_in(text, found[name]))
+    return moved
 
 
 def _shares_and_parts(answer: pb.Answer) -> tuple[dict[str, float], dict[str, object]]:
@@ -100,10 +129,7 @@ def added_columns(titles: Iterable[str]) -> set[str]:
     lower = {title: title.casefold() for title in titles}
     ids = [t.removesuffix("_answer") for t in lower.values() if t.endswith("_answer")]
     ids = [id_ for id_ in ids if f"{id_}_confidence" in lower.values()]
-    named = (
-        {REVIEW, ERROR, *(f"{id_}_{part}" for id_ in ids for part in (*PARTS, *VERDICT_PARTS, BY))}
-        if ids
-        else set()
-    )
+    parts = *PARTS, *VERDICT_PARTS, *SPAN_PARTS, BY
+    named = {REVIEW, ERROR, *(f"{id_}_{part}" for id_ in ids for part in parts)} if ids else set()
     prefixes = tuple(probability_column(id_, "") for id_ in ids)
     return {title for title, t in lower.items() if t in named or t.startswith(prefixes)}

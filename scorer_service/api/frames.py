@@ -8,7 +8,14 @@ from typing import Any
 import narwhals as nw
 from tqdm import tqdm
 
-from scorer_service.api.answer_columns import ERROR, ROW_FAULTS, cells_for, columns_for, near_misses
+from scorer_service.api.answer_columns import (
+    ERROR,
+    ROW_FAULTS,
+    cells_for,
+    columns_for,
+    near_misses,
+    spans_in_row,
+)
 from scorer_service.api.asking import Asking, warn
 from scorer_service.api.rows.frames import BLOCK_ROWS, plain_cells
 from scorer_service.api.session import Session
@@ -27,6 +34,8 @@ class Labelling:
     def __init__(
         self, frame: Any, asking: Asking, column: str | None, progress: bool, by: bool = False
     ) -> None:
+        if by:
+            asking.scanning.refuse_agreement()
         try:
             self._rows = rows = nw.from_native(frame, eager_only=True)
         except nw.exceptions.DuplicateError:
@@ -34,7 +43,9 @@ class Labelling:
         except TypeError:
             kind = type(frame).__name__
             raise SetupError(f"label takes a pandas or polars DataFrame, not a {kind}") from None
-        self._added = columns_for(asking.questions, by=by) | {ERROR: str}
+        self._added = columns_for(asking.questions, by=by, spans=asking.scanning.scan) | {
+            ERROR: str
+        }
         if column is not None and column not in rows.columns:
             raise SetupError(f"the frame has no column {column!r}; it has {rows.columns}")
         if taken := self._added.keys() & set(rows.columns):
@@ -81,13 +92,16 @@ class Labelling:
             raise self._fatal
 
     def _requests(self) -> Iterator[pb.EvaluateRequest | ScorerError]:
-        columns = [self._rows.get_column(name) for name in self._read]
         for start in range(0, len(self._rows), BLOCK_ROWS):
-            block = (plain_cells(column[start : start + BLOCK_ROWS]) for column in columns)
-            for cells in zip(*block, strict=True):
+            for cells in self._cells(start, start + BLOCK_ROWS):
                 if self._fatal or self._stop.done():
                     return
-                yield self._request(dict(zip(map(str, self._read), cells, strict=True)))
+                yield self._request(cells)
+
+    def _cells(self, start: int, stop: int) -> Iterator[dict[str, object]]:
+        block = (plain_cells(self._rows.get_column(name)[start:stop]) for name in self._read)
+        for cells in zip(*block, strict=True):
+            yield dict(zip(map(str, self._read), cells, strict=True))
 
     def _request(self, cells: dict[str, object]) -> pb.EvaluateRequest | ScorerError:
         try:
@@ -119,6 +133,9 @@ class Labelling:
             cells: dict[str, object] = {ERROR: str(outcome)}
         else:
             cells = cells_for(outcome, by_student=by_student)
+            if self._asking.scanning.scan:
+                [read] = self._cells(row, row + 1)
+                cells |= spans_in_row(cells, self._asking.questions, read, None)
             self._near_misses |= near_misses(outcome)
         for name, values in self._found.items():
             values[row] = cells.get(name)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from scorer_service.api.rows.questions import load_questions
+from scorer_service.api.scanning import Scanning
 from scorer_service.api.workflows.batch import BatchJob, label_file
 from scorer_service.cli import options
 from scorer_service.cli.common import ModelOption
@@ -42,6 +43,8 @@ def batch(
             help="Go faster with a student. At least this share of rows get the model's answer.",
         ),
     ] = None,
+    scan: options.ScanOption = False,
+    part_tokens: options.PartTokensOption = None,
     model: ModelOption = None,
     keep_unverified: Annotated[
         bool,
@@ -73,6 +76,7 @@ def batch(
         keep_unverified=keep_unverified,
         keep_other_model=keep_other_model,
         agreement=agreement,
+        scanning=Scanning(scan, part_tokens),
     )
     try:
         summary = label_file(job, load_settings(model=model), print_lines, progress)

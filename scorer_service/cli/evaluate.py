@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from scorer_service.api.rows.labelled import read_labelled
+from scorer_service.api.scanning import Scanning
 from scorer_service.api.workflows.evaluate_files import Against, check_html, evaluate_files
 from scorer_service.atomic_file import replacing
 from scorer_service.cli import options
@@ -31,6 +32,8 @@ def evaluate(
     precision: options.PrecisionOption = 0.9,
     recall: options.RecallOption = None,
     within: options.WithinOption = 0,
+    scan: options.ScanOption = False,
+    part_tokens: options.PartTokensOption = None,
     classifier: Annotated[
         str | None,
         typer.Option(metavar="NAME[@VERSION]", help="Ask this; it needs no --questions."),
@@ -72,6 +75,7 @@ def evaluate(
         Against(against_classifier, against_model, against_questions),
         Aim(precision, recall, within),
         progress,
+        Scanning(scan, part_tokens),
     )
     if as_json:
         typer.echo(report.model_dump_json(indent=2).encode())

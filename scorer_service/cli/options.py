@@ -63,6 +63,12 @@ RecallOption = Annotated[
 WithinOption = Annotated[
     int, typer.Option(min=0, metavar="N", help="For a scale: so many levels off counts as right.")
 ]
+ScanOption = Annotated[
+    bool, typer.Option("--scan", help="Read each text in overlapping parts, however long it is.")
+]
+PartTokensOption = Annotated[
+    int | None, typer.Option(metavar="N", help="With --scan: the most tokens of text in one part.")
+]
 
 
 def reads_files(verb: Callable[..., None]) -> Callable[..., None]:

@@ -26,7 +26,7 @@ def score(
     """
     body = parse_json(file.read(MAX_REQUEST_BYTES + 1))
     format_: Format = decisions if "input" in body else system_one
-    if "classifiers" in body:
+    if "classifiers" in body or ("scan" in body and "input" not in body):
         format_ = classify
     if decisions.is_openai_body(body):
         format_ = openai_decisions

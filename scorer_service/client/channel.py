@@ -9,7 +9,7 @@ import grpc
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
-from scorer_service.errors import Reason, ScorerError, SetupError
+from scorer_service.errors import SCAN_DEADLINE_ADVICE, Reason, ScorerError, SetupError
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
 from scorer_service.v1 import scorer_pb2 as pb
 from scorer_service.v1 import scorer_pb2_grpc
@@ -58,7 +58,8 @@ class Channel:
     ) -> pb.EvaluateResponse:
         check_size(request)
         timeout_s = timeout_s or self._timeout_s
-        return await _result(self._stub.Evaluate(request, metadata=metadata, timeout=timeout_s))
+        call = self._stub.Evaluate(request, metadata=metadata, timeout=timeout_s)
+        return await _result(call, request.scan)
 
     def open_stream(self, metadata: Metadata) -> Any:
         return self._stub.EvaluateStream(metadata=metadata)
@@ -91,15 +92,15 @@ def check_size(request: pb.EvaluateRequest) -> None:
         raise ScorerError(Reason.REQUEST_TOO_LARGE, problem)
 
 
-async def _result(call: Awaitable[T]) -> T:
+async def _result(call: Awaitable[T], scans: bool = False) -> T:
     """Cancelling the awaiting task cancels the call."""
     try:
         return await call
     except grpc.aio.AioRpcError as error:
-        raise explained(error) from None
+        raise explained(error, scans) from None
 
 
-def explained(error: grpc.aio.AioRpcError) -> ScorerError:
+def explained(error: grpc.aio.AioRpcError, scans: bool = False) -> ScorerError:
     info = error_details_pb2.ErrorInfo()
     fields = error_details_pb2.BadRequest()
     retry = error_details_pb2.RetryInfo()
@@ -115,7 +116,8 @@ def explained(error: grpc.aio.AioRpcError) -> ScorerError:
         return ScorerError(info.reason, error.details() or "", retry_after_s=wait_s)
     # The rest come from gRPC or a proxy. Their text names internal addresses, so it stays here.
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return ScorerError(Reason.DEADLINE_EXCEEDED, "the scorer did not answer in time")
+        advice = f". {SCAN_DEADLINE_ADVICE}" if scans else ""
+        return ScorerError(Reason.DEADLINE_EXCEEDED, f"the scorer did not answer in time{advice}")
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return ScorerError(Reason.UNAVAILABLE, "the scorer cannot be reached", retry_after_s=1)
     return ScorerError(Reason.INTERNAL, f"the call to the scorer failed with {error.code().name}")

@@ -131,8 +131,12 @@ def to_rpc(body: Json) -> pb.EvaluateRequest:
     return pb.EvaluateRequest(
         model=request.model,
         state=to_content(request.state),
-        questions=[_question(id_, question) for id_, question in request.questions.items()],
+        questions=questions_to_rpc(request.questions),
     )
+
+
+def questions_to_rpc(questions: Mapping[str, Question]) -> list[pb.Question]:
+    return [_question(id_, question) for id_, question in questions.items()]
 
 
 def _question(id_: str, question: Question) -> pb.Question:

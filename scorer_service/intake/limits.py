@@ -7,6 +7,7 @@ MAX_OPTIONS = 255
 MAX_LEVELS = 10
 MAX_DISTINCT_TOKENS = 2**20
 MIN_PART_TOKENS = 8
+MAX_PART_TOKENS = 2**32 - 1  # What the proto's field holds.
 # A larger request costs enough to read that it waits for its turn, apart from the small ones.
 SMALL_REQUEST_BYTES = 2**15
 # The requests of one stream that a server holds at once.

@@ -216,5 +216,8 @@ def state_of(
 
 def _plain_text(cell: object) -> str:
     """The model reads the same text whichever program saved the file."""
-    text = unicodedata.normalize("NFC", cell_text(cell))
-    return text.replace("\r\n", "\n").replace("\xa0", " ").strip()
+    return respelled(cell_text(cell)).strip()
+
+
+def respelled(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\xa0", " ")

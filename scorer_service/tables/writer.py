@@ -10,6 +10,7 @@ from pathlib import Path
 
 from scorer_service.errors import SetupError
 from scorer_service.tables.table import (
+    DELIMITED,
     PARQUET,
     SHEET_DIGITS,
     WORKBOOKS,
@@ -46,6 +47,13 @@ def check_row(path: Path, number: int, row: Row) -> None:
             f"line {row.line} does not fit a workbook, which holds {SHEET_ROWS} rows and "
             f"{SHEET_CELL_CHARS} characters in a cell; write .csv or .jsonl"
         )
+
+
+def offset_as_written(path: Path, text: str, offset: int) -> int:
+    """Where a place in a cell's text is, once this format has written it."""
+    if path.suffix.lower() in WORKBOOKS:
+        return offset - text.count("\r\n", 0, offset)
+    return offset + (len(_inert(text)) - len(text) if path.suffix.lower() in DELIMITED else 0)
 
 
 def write_table(
@@ -127,4 +135,5 @@ def _fits_a_sheet(number: float) -> bool:
 
 
 def _sheet_text(cell: object) -> str:
-    return SPELLED_OUT.sub(lambda found: f"_x{ord(found[0]):04X}_", cell_text(cell))
+    text = cell_text(cell).replace("\r\n", "\n")  # Else XML does so, but only without lxml.
+    return SPELLED_OUT.sub(lambda found: f"_x{ord(found[0]):04X}_", text)

@@ -106,6 +106,36 @@ def test_text_stays_text_in_the_page_and_in_each_snippet(page, real):
         assert answer["confidence"] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_scan_marks_its_span_in_a_text_a_list_and_an_object(fitted_page, scripted, tokenizer):
+    page, calm = fitted_page, "🎂 The weather was mild that week. "
+    scripted.engine.scores = lambda p: [-0.01 if "img" in tokenizer.decode(p.token_ids) else -9, -2]
+    page.goto("/")
+    for place in (2, 0):
+        page.get_by_role("button", name="Remove").nth(place).click()
+    page.get_by_label("Scan").check()
+    text, chat = f"{calm * 30}\n{ODD}\n{calm * 30}", [calm] * 20 + [ODD] + [calm] * 20
+    for state, value in ((chat, chat), ({"n": 1, "a.b": {"c": text}}, text), (text, text)):
+        page.get_by_label("Send it as").select_option("text" if state is text else "json")
+        page.get_by_label("Text to ask about").fill(text if state is text else json.dumps(state))
+        expect(page.locator("mark")).to_have_count(0)
+        with page.expect_response("**/v1/classify") as sent:
+            ask(page)
+        span = sent.value.json()["answers"]["q1"]["span"]
+        marked, part = page.locator("mark").text_content(), value[slice(*span)]
+        assert (list(map(json.loads, marked.splitlines())) if value is chat else marked) == part
+        assert (ODD in part, page.locator("img").count()) == (True, 0)
+        expect(page.locator("mark")).to_be_in_viewport()
+    program("grpcurl")
+    for language, runner in (("curl", "bash"), ("Python", sys.executable), ("grpcurl", "bash")):
+        page.get_by_role("button", name=f"Copy as {language}").click()
+        command = [runner, "-c", page.locator("#snippet").text_content()]
+        printed = subprocess.check_output(command, env=os.environ | {"SCORER_API_KEY": KEY})
+        found = json.loads(printed)["answers"][0 if language == "grpcurl" else "q1"]["span"]
+        assert found in (span, {"start": span[0], "stop": span[1]})
+    page.reload()
+    expect(page.get_by_label("Scan")).to_be_checked()
+
+
 def test_mistakes_are_named_in_the_pages_own_terms(page):
     page.goto("/")
     options, levels = page.locator(".lines").all()

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from scorer_service.api.answer_columns import ERROR
 from scorer_service.api.asking import Asking, Questions
 from scorer_service.api.rows.output import check_out
+from scorer_service.api.scanning import Scanning
 from scorer_service.api.session import Session
 from scorer_service.api.sessions import Asked, connected
 from scorer_service.api.workflows import batch_resume
@@ -39,6 +40,7 @@ class BatchJob:
     keep_unverified: bool = False
     keep_other_model: bool = False
     agreement: float | None = None
+    scanning: Scanning = field(default_factory=Scanning)
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,12 @@ def label_file(
 ) -> BatchSummary:
     """Whatever it raises has a note on the rows that are saved, if any are."""
     check_agreement(job.agreement)
+    if job.agreement:
+        job.scanning.refuse_agreement()
     check_out(job.out, job.rows)
     table = open_table(job.rows, job.reading, [job.column] if job.column else [])
     column = table.column(job.column) if job.column else None
-    rows = BatchRows(table, column, Asking(job.questions).questions, job.out)
+    rows = BatchRows(table, column, Asking(job.questions).questions, job.out, job.scanning)
     output = BatchOutput(rows, job.probabilities, job.review_below, by=bool(job.agreement))
     survey = rows.survey()
     show_notes(table.notes([] if job.column else table.titles))
@@ -87,7 +91,9 @@ def label_file(
     saved, finished, notes = SavedProgress(job.out), False, set[str]()
     try:
         batch_resume.require_same_texts(saved, rows, survey.digest)
-        batch_resume.require_same_questions(saved, job.questions, job.probabilities, job.agreement)
+        batch_resume.require_same_questions(
+            saved, job.questions, job.probabilities, job.agreement, job.scanning
+        )
         show_notes(batch_resume.admit_unverified(saved, job.keep_unverified))
         ledger = saved.ledger() if job.agreement else None
         if any(saved.get(row.line) is None for row in table.rows()):

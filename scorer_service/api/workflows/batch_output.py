@@ -1,9 +1,16 @@
 """Writes a batch's file: the input's rows, each with its saved result."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from scorer_service.api.answer_columns import ERROR, REVIEW, columns_for, probability_column
+from scorer_service.api.answer_columns import (
+    ERROR,
+    REVIEW,
+    columns_for,
+    probability_column,
+    spans_in_row,
+)
 from scorer_service.api.rows.output import check_added, check_out
 from scorer_service.api.workflows.batch_progress import SavedProgress
 from scorer_service.api.workflows.batch_rows import BatchRows
@@ -36,7 +43,7 @@ class BatchOutput:
         questions = self._rows.questions
         named = (q.id for q in questions if self._probabilities and q.HasField("classifier"))
         starts = tuple(probability_column(id_, "").casefold() for id_ in named)
-        columns = columns_for(questions, self._probabilities, self._by)
+        columns = columns_for(questions, self._probabilities, self._by, self._rows.scanning.scan)
         columns |= {name: float for name in names if name.casefold().startswith(starts)}
         if self._review_below is not None:
             columns[REVIEW] = bool
@@ -45,8 +52,10 @@ class BatchOutput:
     def _results(
         self, saved: SavedProgress, columns: Iterable[str]
     ) -> Iterator[tuple[Row, writer.Cells]]:
-        for row in self._rows.table.rows():
+        rows, as_written = self._rows, partial(writer.offset_as_written, self._rows.out)
+        for row in rows.table.rows():
             result = saved.get(row.line) or {}
+            result |= spans_in_row(result, rows.questions, row.cells, rows.column, as_written)
             if self._review_below is not None:
                 result[REVIEW] = self._needs_review(result, self._review_below)
                 self.flagged += result[REVIEW]

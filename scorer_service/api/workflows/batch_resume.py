@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from scorer_service.api.asking import Questions
+from scorer_service.api.scanning import Scanning
 from scorer_service.api.session import Session
 from scorer_service.api.workflows.batch_progress import SavedProgress
 from scorer_service.api.workflows.batch_rows import BatchRows
@@ -26,20 +27,34 @@ def require_same_texts(saved: SavedProgress, rows: BatchRows, digest: str) -> No
 
 
 def require_same_questions(
-    saved: SavedProgress, asked: Questions, probabilities: bool, agreement: float | None
+    saved: SavedProgress,
+    asked: Questions,
+    probabilities: bool,
+    agreement: float | None,
+    scanning: Scanning,
 ) -> None:
     stored = json.loads(saved.identity(QUESTIONS) or "null")
-    before = stored[-1] if isinstance(stored, list) and isinstance(stored[-1], float) else None
-    if saved.count() and before != agreement:
-        flag = f"with --agreement {before}" if before else "without --agreement"
+    before = (
+        stored[-1] if isinstance(stored, list) and isinstance(stored[-1], float | dict) else None
+    )
+    way = vars(scanning) if scanning.scan else agreement
+    if saved.count() and before != way:
+        flags = f"with {_flags(before)}" if before else f"without {_flags(way).split()[0]}"
         raise SetupError(
-            f"{saved.path} holds an unfinished run {flag}. "
+            f"{saved.path} holds an unfinished run {flags}. "
             "Run it that way to resume, or delete that file to start again"
         )
     identity: object = [asked, "--probabilities"] if probabilities else asked
-    if agreement:  # As part of the questions, so that older versions refuse to resume it too.
-        identity = [identity, agreement]
+    if way:  # As part of the questions, so that older versions refuse to resume it too.
+        identity = [identity, way]
     saved.require_same(QUESTIONS, json.dumps(identity))
+
+
+def _flags(way: object) -> str:
+    if not isinstance(way, dict):
+        return f"--agreement {way}"
+    tokens = way["part_tokens"]
+    return f"--scan --part-tokens {tokens}" if tokens else "--scan and no --part-tokens"
 
 
 def admit_unverified(saved: SavedProgress, allowed: bool) -> list[str]:

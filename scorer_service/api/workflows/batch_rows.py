@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from scorer_service.api.scanning import Scanning
 from scorer_service.errors import SetupError
 from scorer_service.formats.json_bodies import to_content
 from scorer_service.intake.limits import MAX_REQUEST_BYTES
@@ -36,6 +37,7 @@ class BatchRows:
     column: str | None
     questions: Sequence[pb.Question]
     out: Path
+    scanning: Scanning
 
     def survey(self) -> Survey:
         """Read the whole file, and refuse it if the output cannot hold one of its rows."""
@@ -55,7 +57,9 @@ class BatchRows:
         if (state := state_of(row.cells, self.column)) is None:
             blank = "the text is blank, or a spreadsheet's error value"
             return problem_of(row.cells, self.column) or blank
-        request = pb.EvaluateRequest(state=to_content(state), questions=self.questions)
+        request = pb.EvaluateRequest(
+            state=to_content(state), questions=self.questions, **vars(self.scanning)
+        )
         if request.ByteSize() > MAX_REQUEST_BYTES:
             return f"the text is over {MAX_REQUEST_BYTES} bytes"
         return request

@@ -1,4 +1,4 @@
-"""Measures answers against labels. See docs/accuracy.md."""
+"""Measures answers against labels. See docs/evaluating.md."""
 
 import itertools
 import threading
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from scorer_service.api.answer_columns import near_misses
 from scorer_service.api.asking import Asking, Questions
-from scorer_service.quality.progress import Progress
 from scorer_service.api.progress import progress_bar
 from scorer_service.api.rows.classifiers import classifier_questions, question_behind
 from scorer_service.api.rows.labelled import LabelledRow, labelled_in_frame
+from scorer_service.api.scanning import Scanning
 from scorer_service.api.session import Session
 from scorer_service.errors import ScorerError, SetupError
 from scorer_service.judging.answers import Answer
@@ -19,6 +19,7 @@ from scorer_service.judging.questions import Kind
 from scorer_service.quality.comparison import compare
 from scorer_service.quality.examples import Example, report_groups
 from scorer_service.quality.metrics import Metrics, measure
+from scorer_service.quality.progress import Progress
 from scorer_service.quality.report import Report, Rival, figures, findings
 from scorer_service.quality.thresholds import YES, Aim, Outcome
 from scorer_service.rpc.responses import read_answer
@@ -64,6 +65,7 @@ def evaluate_frame(
     first_level: int | None,
     corrected: bool,
     progress: bool,
+    scanning: Scanning,
     stop: threading.Event | None = None,
 ) -> Evaluation:
     named: dict[str, str] = {}
@@ -73,7 +75,7 @@ def evaluate_frame(
         named = dict(zip(questions, names, strict=True))
     rows, notes = labelled_in_frame(frame, questions, column, first_level, corrected)
     aim.require_use([example for row in rows for example in row.examples])
-    run = answer_rows(session, rows, named, progress_bar(progress), stop)
+    run = answer_rows(session, rows, named, progress_bar(progress), scanning, stop)
     return Evaluation(report_on([run], aim, "the frame", notes))
 
 
@@ -82,6 +84,7 @@ def answer_rows(
     rows: Sequence[LabelledRow],
     named: Mapping[str, str],
     progress: Progress,
+    scanning: Scanning,
     stop: threading.Event | None = None,
 ) -> Run:
     """A question whose id is in `named` goes to that classifier. Once `stop` is set, none goes."""
@@ -90,7 +93,7 @@ def answer_rows(
         sent = (
             pb.Question(id=q.id, classifier=named[q.id]) if q.id in named else q for q in row.sent
         )
-        return pb.EvaluateRequest(state=row.state, questions=sent)
+        return pb.EvaluateRequest(state=row.state, questions=sent, **vars(scanning))
 
     work = itertools.takewhile(
         lambda _: not (stop and stop.is_set()), enumerate(map(request, rows))

@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from scorer_service.quality.progress import Progress
 from scorer_service.api.rows.classifiers import classifier_questions
 from scorer_service.api.rows.entries import Asked
 from scorer_service.api.rows.labelled import LabelledRow
 from scorer_service.api.rows.questions import check_questions, load_questions
+from scorer_service.api.scanning import Scanning
 from scorer_service.api.sessions import connected
 from scorer_service.api.workflows.evaluate import answer_rows, report_on
 from scorer_service.errors import SetupError
 from scorer_service.judging.ordering import outline, places_in
 from scorer_service.judging.questions import Question
 from scorer_service.quality.examples import Example
+from scorer_service.quality.progress import Progress
 from scorer_service.quality.report import HTML_MARK, Report
 from scorer_service.quality.thresholds import Aim
 from scorer_service.settings import Settings, load_settings
@@ -41,6 +42,7 @@ def evaluate_files(
     against: Against,
     aim: Aim,
     progress: Progress,
+    scanning: Scanning,
 ) -> Report:
     if against.classifier and (against.questions or against.model):
         raise SetupError(
@@ -66,14 +68,15 @@ def evaluate_files(
             raise SetupError(f"{classifier} is not live, so --against-model needs --questions FILE")
         needed |= set() if classifier else {example.question for example in examples}
         session = session or stack.enter_context(connected(settings, needed))
-        runs = [answer_rows(session, rows, _named(ids, classifier), progress)]
+        runs = [answer_rows(session, rows, _named(ids, classifier), progress, scanning)]
         if against.model:
             stack.close()  # One model at a time.
             other = load_settings(model=against.model)
             other = other.model_copy(update=dict.fromkeys(OF_ONE_MODEL))
             session = stack.enter_context(connected(other, []))
         if rival:
-            runs.append(answer_rows(session, others, _named(ids, against.classifier), progress))
+            named = _named(ids, against.classifier)
+            runs.append(answer_rows(session, others, named, progress, scanning))
     return report_on(runs, aim, data, [note for _, notes in found for note in notes], rival)
 
 
