@@ -1,4 +1,4 @@
-"""The walk-through of docs/classifiers.md, on the small model and the default encoder."""
+"""The steps of docs/routing.md, on the small model and the default encoder."""
 
 import contextlib
 import csv
