@@ -74,6 +74,15 @@ class ScorerError(Exception):
     def __str__(self) -> str:
         return "; ".join(map(str, self.problems))
 
+    def renumber_questions(self, asked: Sequence[int]) -> None:
+        """For a request with only some of a caller's questions: `asked` has their indices."""
+        self.problems = [
+            problem._replace(path=("questions", asked[int(path[1])], *path[2:]))
+            if (path := problem.path)[:1] == ("questions",) and path[1:]
+            else problem
+            for problem in self.problems
+        ]
+
 
 class InvalidRequest(ScorerError):
     reasons = Reason.INVALID_REQUEST, Reason.TOO_MANY_TOKENS, Reason.REQUEST_TOO_LARGE

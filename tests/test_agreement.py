@@ -17,6 +17,7 @@ from scorer_service import AsyncScorer, Scorer, SetupError
 from scorer_service.api.answer_columns import added_columns
 from scorer_service.api.workflows import agreement
 from scorer_service.api.workflows.agreement_ledger import Ledger
+from scorer_service.api.workflows.agreement_report import AgreementReport
 from scorer_service.api.workflows.agreement_teacher import ModelTeacher
 from scorer_service.errors import ScorerError
 from scorer_service.fits.lookup import Fits
@@ -182,3 +183,15 @@ def test_a_malformed_question_ends_label_and_is_named(server):
     ):
         scorer.label(pd.DataFrame({"text": TEXTS}), empty, "text", False, agreement=0.9)
     assert len(caught.value.labelled) == len(TEXTS)
+
+
+def test_an_error_names_its_question_when_only_some_were_asked(server, monkeypatch):
+    def ask_only_the_second(run):
+        run._teacher.ask({1: [0]})
+        return AgreementReport(0.9, 1, {})
+
+    monkeypatch.setattr(agreement.AgreementRun, "_settle", ask_only_the_second)
+    asked = QUESTIONS | {"lucky": {"type": "noul", "instructions": "Is it lucky? " * 3000}}
+    with Scorer(target=server.target, api_key=KEY) as scorer:
+        found = scorer.label(pd.DataFrame({"text": ["bus"]}), asked, "text", False, agreement=0.9)
+    assert found.scorer_error[0].startswith("questions.lucky: ")

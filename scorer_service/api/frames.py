@@ -123,14 +123,13 @@ class Labelling:
                 outcome = ScorerError(Reason.UNAVAILABLE, "interrupted")
         else:
             if isinstance(outcome, ScorerError):
-                outcome = self._asking.located(outcome)
                 self._fatal = self._fatal or (None if self._costs_one_row(outcome) else outcome)
         self._has_answer |= not isinstance(outcome, ScorerError)
         return outcome
 
     def save(self, row: int, outcome: Outcome, by_student: Collection[str] | None = None) -> None:
         if isinstance(outcome, ScorerError):
-            cells: dict[str, object] = {ERROR: str(outcome)}
+            cells: dict[str, object] = {ERROR: str(self._asking.located(outcome))}
         else:
             cells = cells_for(outcome, by_student=by_student)
             if self._asking.scanning.scan:

@@ -59,7 +59,7 @@ class StudentLabelling(Labelling):
     def all_requests(self) -> Iterator[tuple[int, pb.EvaluateRequest]]:
         for row, request in enumerate(self._requests()):
             if isinstance(request, ScorerError):
-                self.save(row, self._asking.located(request))
+                self.save(row, request)
             else:
                 yield row, request
 

@@ -83,12 +83,14 @@ class Scheduler:
         job, arrived = Job(prompts, namespace, trace), time.monotonic()
         if self.thread.closed:
             raise ScorerError(Reason.UNAVAILABLE, "the engine has stopped")
+        before_s = job.trace.compute_s  # A scan and a shortlist come back with the same trace.
         self._arrivals.put((job, waiter := Waiter()))
         waiter.get_loop().call_soon(self.thread.wake)  # After the jobs that came with this one.
         try:
             return await waiter
         finally:
-            job.trace.queue_s = time.monotonic() - arrived - job.trace.compute_s
+            computed_s = job.trace.compute_s - before_s
+            job.trace.queue_s += max(time.monotonic() - arrived - computed_s, 0)
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self.thread.close)

@@ -70,7 +70,7 @@ class VllmEngine:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         finally:
-            job.trace.compute_s = time.monotonic() - started
+            job.trace.compute_s += time.monotonic() - started
         return job.results()
 
     async def aclose(self) -> None:

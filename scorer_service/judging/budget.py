@@ -41,7 +41,7 @@ class Budget:
             advice = f". {self._advice}" if 2 * state_alone() > self._sequence_limit else ""
             raise ScorerError(
                 Reason.TOO_MANY_TOKENS,
-                f"the prompt for question {index + 1}, with the state, has {tokens} tokens; "
+                f"the prompt for the question and the state has {tokens} tokens; "
                 f"the limit for this model's context is {self._sequence_limit}{advice}",
                 "state" if of_state else f"questions[{index}]",
             )

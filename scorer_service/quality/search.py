@@ -22,6 +22,7 @@ FEWEST_ROWS_TO_TUNE = 100
 ENOUGH_HELD_OUT_ROWS = 400
 # The language model first reads so many rows, unless there are under twice as many.
 SAMPLE_ROWS = 300
+NO_MEMORY_TO_TUNE = "The device has too little free memory to fine-tune."
 
 
 class Found(NamedTuple):
@@ -62,8 +63,17 @@ class Search:
             cheap += await self._try_tuning(self._tuner, rows, enough, cheap + costly)
         if len(sample) < count:
             costly = await self._race(costly, order, selection.best(cheap))
-        chosen = selection.pick(cheap + costly + selection.blends(rows, cheap + costly))
-        return Found(chosen, *await self._learn(chosen, everyone), unfitted, sample)
+        trials = cheap + costly + selection.blends(rows, cheap + costly)
+        chosen = selection.pick(trials)
+        try:
+            learned = await self._learn(chosen, everyone)
+        except MemoryError:
+            if TUNED not in chosen.candidate.inputs:
+                raise
+            self.notes.append(NO_MEMORY_TO_TUNE)
+            chosen = selection.pick([t for t in trials if TUNED not in t.candidate.inputs])
+            learned = await self._learn(chosen, everyone)
+        return Found(chosen, *learned, unfitted, sample)
 
     async def _try(self, candidates: Sequence[Candidate], index: Labels) -> list[Trial]:
         inputs = sorted({name for candidate in candidates for name in candidate.inputs})
@@ -102,7 +112,7 @@ class Search:
                 try:
                     seen = await self._observer.tuned_rows(await tuner.tune(lesson, advance))
                 except MemoryError:
-                    self.notes.append("The device has too little free memory to fine-tune.")
+                    self.notes.append(NO_MEMORY_TO_TUNE)
                     return []
                 for candidate, found in log_probs.items():
                     found[fold[1]] = await asyncio.to_thread(

@@ -12,6 +12,7 @@ from scorer_service import tracing
 from scorer_service.access.gate import Gate
 from scorer_service.access.keys import Key, digest_of
 from scorer_service.access.ledger import Charge
+from scorer_service.engine.contract import Trace
 from scorer_service.errors import SCAN_DEADLINE_ADVICE, Reason, ScorerError
 from scorer_service.intake.allowance import Allowance
 from scorer_service.intake.limits import SMALL_REQUEST_BYTES
@@ -32,6 +33,7 @@ Response = TypeVar("Response")
 REQUEST_OVERHEAD_BYTES = 4096
 # With no answer for this long, a caller who gives up may have met an engine that hangs.
 SILENCE_S = 10
+STALLED_SCAN_ADVICE = "The scan did not advance in that time; it may need a higher SCORER_TIMEOUT_S"
 TRACED = ("queue_s", "compute_s", "computed_tokens", "cached_tokens")
 
 
@@ -65,6 +67,8 @@ class Pipeline:
         self._small, self._large = Turns(), Turns()
         self._answered_at = self._bulk_answered_at = time.monotonic()
         self._asked = Counter[tuple[int, int]]()  # The questions that admitted requests begin with.
+        # The scans on streams, each with the tokens that it was last seen to have computed.
+        self._scans: dict[int, tuple[Trace, int]] = {}
 
     async def authenticate(self, call: Call) -> Key:
         """A step of its own, so that a request with a wrong key need never be received."""
@@ -108,18 +112,32 @@ class Pipeline:
 
         def check() -> None:
             nonlocal timer
-            if (left_s := self._bulk_answered_at + self._timeout_s - time.monotonic()) > 0:
+            if time.monotonic() >= self._bulk_answered_at + self._timeout_s:
+                self._look_for_progress()
+            left_s = self._bulk_answered_at + self._timeout_s - time.monotonic()
+            # A server that stops cannot wait hours for a scan.
+            if left_s > 0 and (self.readiness.serving or not call.scans):
                 timer = loop.call_later(left_s, check)
             else:
                 deadline.reschedule(loop.time())
 
         async with self._deadline(None, call) as deadline:
             timer = loop.call_later(self._timeout_s, check)
+            if call.scans:
+                self._scans[id(call)] = call.trace, 0
             try:
                 yield
             finally:
                 timer.cancel()
+                self._scans.pop(id(call), None)
         self._bulk_answered_at = time.monotonic()
+
+    def _look_for_progress(self) -> None:
+        """On a slow device, one wave of a scan's parts can outlast the timeout."""
+        for key, (trace, seen) in self._scans.items():
+            if trace.computed_tokens > seen:
+                self._scans[key] = trace, trace.computed_tokens
+                self._bulk_answered_at = time.monotonic()
 
     @contextlib.asynccontextmanager
     async def _deadline(self, in_s: float | None, call: Call) -> AsyncIterator[asyncio.Timeout]:
@@ -129,7 +147,11 @@ class Pipeline:
         except TimeoutError:
             self.readiness.doubt_engine()
             problem = f"the request was not answered within {self._timeout_s:g} seconds"
-            problem += f". {SCAN_DEADLINE_ADVICE}" if call.scans else ""
+            if call.scans and in_s is None:
+                self.readiness.require_serving()  # Then the caller sends it to another server.
+                problem += f". {STALLED_SCAN_ADVICE}"
+            elif call.scans:
+                problem += f". {SCAN_DEADLINE_ADVICE}"
             raise ScorerError(Reason.DEADLINE_EXCEEDED, problem) from None
 
     def _authorise(self, name: str, key: Key) -> None:

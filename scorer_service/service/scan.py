@@ -1,20 +1,21 @@
 """Answers a request part by part. It holds the prompts of only a few parts at a time."""
 
 import asyncio
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from scorer_service.engine.contract import Trace
 from scorer_service.errors import Reason, ScorerError
 from scorer_service.fits.fit import Fit
+from scorer_service.intake.limits import MIN_PART_TOKENS
 from scorer_service.intake.turns import Steps
 from scorer_service.judging.answers import Answer, Span
 from scorer_service.judging.combining import Combination
-from scorer_service.judging.parts import PartSize, parts_of
-from scorer_service.judging.questions import Request
-from scorer_service.judging.state_text import values_text
+from scorer_service.judging.parts import Count, PartSize, parts_of
+from scorer_service.judging.questions import JsonText, Request
+from scorer_service.judging.state_text import values_text, with_keys_in
 from scorer_service.service.evaluator import Evaluator
 from scorer_service.service.plan import Plan, QuestionPlan
 
@@ -26,11 +27,20 @@ WAVE_TOKENS, WAVE_PROMPTS = 2048, 256
 Planned = tuple[Span, list[int], Plan]
 
 
+class _Cutting(NamedTuple):
+    """Questions that agree on this are planned together, and so share their work."""
+
+    size: PartSize
+    key_order: tuple[str, ...] | None = None
+    as_text: bool = False  # A classifier that was made from texts sees words, and no JSON.
+
+
 class Scan:
     def __init__(self, evaluator: Evaluator, request: Request) -> None:
         self._evaluator = replace(evaluator)  # It keeps these fits, whatever goes live meanwhile.
         self._request = request
         self._blank: Plan
+        self._sizes: dict[Count, PartSize] = {}
 
     def plan_in_steps(self) -> Steps[Plan]:
         """Each part is planned now for its cost, and again when its turn comes."""
@@ -80,31 +90,47 @@ class Scan:
         return replace(answer, needs_review=unsure or misread or answer.out_of_scope)
 
     def _planned(self) -> Iterator[Planned | None]:
-        """Questions with the same size of part are planned together, and so share their work.
-
-        None is a step that is not yet a part.
-        """
-        request, groups = self._request, defaultdict[tuple[PartSize, bool], list[int]](list)
+        """None is a step that is not yet a part."""
+        request, groups = self._request, defaultdict[_Cutting, list[int]](list)
         for index, item in enumerate(self._blank.questions):
-            fit = item.classifier
-            groups[self._size(fit), bool(fit and fit.lengths and fit.lengths.plain)].append(index)
-        for (size, as_text), asked in groups.items():
+            groups[self._cutting(item.classifier)].append(index)
+        for (size, key_order, as_text), asked in groups.items():
             questions = tuple(request.questions[index] for index in asked)
             ids = tuple(request.ids[index] for index in asked) if request.ids else ()
-            for state, span in parts_of(request.state, size):
-                # A classifier that was made from texts is shown a chat's words, and not its JSON.
-                state = values_text(state) if as_text and state is not request.state else state
+            whole = request.state if key_order is None else with_keys_in(key_order, request.state)
+            for state, span in parts_of(whole, size):
+                state = values_text(state) if as_text and state is not whole else state
                 part = replace(request, state=state, questions=questions, ids=ids, temperature=1)
-                with _numbered_as_sent(asked):
+                try:
                     plan = yield from self._evaluator.plan_in_steps(part)
+                except ScorerError as error:
+                    error.renumber_questions(asked)
+                    raise
                 yield span, asked, plan
 
+    def _cutting(self, fit: Fit | None) -> _Cutting:
+        if not fit or not isinstance(self._request.state, JsonText):
+            return _Cutting(self._size(fit))
+        return _Cutting(self._size(fit), fit.key_order, bool(fit.lengths and fit.lengths.plain))
+
     def _size(self, fit: Fit | None) -> PartSize:
-        tokens = self._request.part_tokens
-        if fit and fit.lengths and not tokens:
+        if fit and fit.lengths and not self._request.part_tokens:
             return PartSize(len, fit.lengths.median, fit.lengths.long)
         count = self._model_tokens if not fit or fit.reads_language_model else self._encoder_tokens
-        return PartSize(count, tokens or PART_TOKENS, tokens or PART_TOKENS)
+        if count not in self._sizes:
+            self._sizes[count] = self._size_in_context(count)
+        return self._sizes[count]
+
+    def _size_in_context(self, count: Count) -> PartSize:
+        prompts = (view.prompt for item in self._blank.questions for view in item.reading.views)
+        taken = max((p.length + max(map(len, p.labels), default=1) for p in prompts), default=0)
+        room = max(self._evaluator.limits.sequence - taken, MIN_PART_TOKENS)
+        asked = self._request.part_tokens
+        most = min(asked or PART_TOKENS, room)
+        if most != asked and PartSize(count, most, most).of(self._request.state) > most:
+            # JSON's punctuation and short fields can make a part several times as long.
+            most = min(most, max(room // 4, MIN_PART_TOKENS))
+        return PartSize(count, most, most)
 
     def _model_tokens(self, text: str) -> int:
         own = self._evaluator.readouts.own
@@ -125,17 +151,3 @@ def _next_wave(planned: Iterator[Planned | None]) -> list[Planned]:
         if tokens >= WAVE_TOKENS or prompts >= WAVE_PROMPTS:
             break
     return wave
-
-
-@contextlib.contextmanager
-def _numbered_as_sent(asked: list[int]) -> Iterator[None]:
-    try:
-        yield
-    except ScorerError as error:
-        error.problems = [
-            problem._replace(path=("questions", asked[int(path[1])], *path[2:]))
-            if (path := problem.path)[:1] == ("questions",) and path[1:]
-            else problem
-            for problem in error.problems
-        ]
-        raise

@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+import unicodedata
 
 import pytest
 from hypothesis import given, settings
@@ -77,6 +78,51 @@ def test_cutting_takes_no_more_memory_for_more_text(unit):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (longest <= 520, peak < 250_000) == (True, True)
+
+
+@pytest.mark.parametrize("unit", ["ที่นี่มีน้ำ", "e\u0301\u0323x", "👩🏽\u200d🚀"])
+def test_marks_and_joined_emoji_stay_whole(unit):
+    for part, _ in cut(unit * 50, PartSize(len, 17, 17)):
+        assert unicodedata.category(part[0])[0] != "M"
+        assert (part[0] in "\u200dำ🏽🚀", part[-1] == "\u200d") == (False, False)
+
+
+def test_blank_stretches_are_no_parts():
+    assert cut(" \n" * 5000) == [("", Span(0, 0))]
+    assert cut(" " * 5000 + "Hi" + " " * 5000) == [("Hi", Span(5000, 5002))]
+
+
+@pytest.mark.parametrize("empty", ["", [], {}, None])
+def test_an_empty_value_under_a_long_key_is_kept(empty):
+    assert [part for part, _ in cut({"k" * 50: empty})] == [{"k" * 50: empty}]
+
+
+def test_a_huge_key_and_a_huge_number_are_read_once():
+    key = "A key. " * 500 + "Zebra."
+    parts = cut({key: ["A value."] * 500, "n": int("7" * 500)})
+    shown = [json.dumps(part) for part, _ in parts]
+    assert (max(map(len, shown)) < 150, sum("Zebra" in text for text in shown)) == (True, 1)
+    assert {span.field for _, span in parts} == {key, "n"}
+
+
+def test_short_fields_have_one_allowance_at_all_depths():
+    state = "Words. " * 100
+    for _ in range(10):
+        state = {"n": "A short note, of some length.", "i": state}
+    shown = [json.dumps(part) for part, _ in cut(state)]
+    counts = [(text.count("note"), text.count("Words")) for text in shown if "Words" in text]
+    assert set(counts[:-1]) == {(2, 3)}
+
+
+def test_little_is_counted_before_the_first_part_of_a_large_object():
+    counted, size = [], PartSize(lambda text: counted.append(text) or len(text), 40, 40)
+    next(parts_of(JsonText(json.dumps(dict.fromkeys(range(5000), 1))), size))
+    assert len(counted) < 10
+
+
+def test_words_that_a_tokenizer_does_not_know_still_fill_a_part():
+    parts = cut(("ก" * 500 + " ") * 50, PartSize(lambda _: 1, 40, 40))
+    assert max(len(part) for part, _ in parts) == 500
 
 
 def combined(kind, *parts):

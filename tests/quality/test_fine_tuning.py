@@ -87,6 +87,26 @@ def test_a_tuned_encoder_wins_where_it_helps_and_is_served_without_a_language_mo
     assert other.out_of_scope
 
 
+def test_a_device_that_fills_up_in_the_last_tuning_leaves_the_next_best(small, monkeypatch):
+    monkeypatch.setattr(search, "FEWEST_ROWS_TO_TUNE", 50)
+    monkeypatch.setattr(search, "ENOUGH_HELD_OUT_ROWS", 10)
+    monkeypatch.setattr(encoder_tuning, "LEARNING_RATE", 5e-4)
+    tuner, pick = small.evaluator.readouts.encoder.tuner, search.selection.pick
+
+    def tuned_if_offered(trials):
+        return pick([trial for trial in trials if TUNED in trial.candidate.inputs] or trials)
+
+    async def tune_some(lesson, advance, tune=tuner.tune):
+        if len(lesson.texts) == 70:
+            raise MemoryError
+        return await tune(lesson, advance)
+
+    monkeypatch.setattr(tuner, "tune", tune_some)
+    monkeypatch.setattr(search.selection, "pick", tuned_if_offered)
+    fitted, notes = fit(small, MARKED[:70])
+    assert (fitted.fit.tuned, search.NO_MEMORY_TO_TUNE in notes) == (None, True)
+
+
 def test_tuning_is_seeded_and_its_fast_path_matches_plain_transformers(small):
     encoder, texts = small.evaluator.readouts.encoder, [text for text, _ in ROWS[:6]]
     first, again, other = (tune(encoder, rows) for rows in (texts, texts, texts[1:]))

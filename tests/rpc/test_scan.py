@@ -1,5 +1,6 @@
 """Scanning, over gRPC."""
 
+import asyncio
 import json
 
 import grpc
@@ -7,7 +8,9 @@ import pytest
 
 from scorer_service.fits.fit import Figures, RowLengths
 from scorer_service.fits.lookup import Fits
+from scorer_service.judging.budget import TokenLimits
 from scorer_service.v1 import scorer_pb2 as pb
+from scorer_service.v1.scorer_pb2_grpc import ScorerServiceStub
 from tests.fits.samples import leaning
 from tests.servers import (
     AUTH,
@@ -94,6 +97,69 @@ def test_the_deadline_applies_and_the_stream_waits_while_a_scan_advances(knowing
     sent = iter([pb.EvaluateStreamRequest(request=request)])
     [reply] = service.stub.EvaluateStream(sent, metadata=AUTH)
     assert reply.response.answers[0].yes_no.no > 0.9
+
+
+@pytest.mark.parametrize("computes", [True, False])
+def test_the_stream_waits_for_a_slow_wave_but_not_for_a_stalled_one(knowing, computes):
+    service = knowing(timeout_s=0.3)
+    score = service.engine.score
+
+    async def slowly(prompts, namespace, trace=None):
+        for _ in range(16 * (namespace != "probe")):
+            await asyncio.sleep(0.05)
+            trace.computed_tokens += computes
+        return await score(prompts, namespace, trace)
+
+    service.engine.score = slowly
+    sent = iter([pb.EvaluateStreamRequest(request=scan(HARMLESS * 30))])
+    [reply] = service.stub.EvaluateStream(sent, metadata=AUTH)
+    assert reply.HasField("response") == computes
+    assert ("SCORER_TIMEOUT_S" in reply.error.message) != computes
+    assert "stream" not in reply.error.message
+
+
+def test_a_server_that_stops_does_not_wait_for_a_long_scan(knowing):
+    service = knowing(timeout_s=0.4)
+    service.engine.delay_s = 0.2
+    sent = iter([pb.EvaluateStreamRequest(request=scan(HARMLESS * 6000))])
+    with grpc.insecure_channel(service.target) as channel:  # The service's own closes with it.
+        replies = ScorerServiceStub(channel).EvaluateStream(sent, metadata=AUTH)
+        eventually(lambda: service.engine.prompts)
+        service.stop()
+        assert failure(list, replies).code() == grpc.StatusCode.UNAVAILABLE
+    assert len(service.engine.namespaces) < 10
+
+
+def test_parts_shrink_to_fit_the_context(model):
+    engine, limits = ScriptedEngine(), TokenLimits(360, 10**6)
+    states = HARMLESS * 40, [1] * 200, {"title": HARMLESS * 12, "body": HARMLESS * 40}
+    with running(altered(model, engine=engine, limits=limits)) as service:
+        for state in states:
+            for size in (None, 2**32 - 1):
+                assert service.evaluate(scan(state, part_tokens=size)).answers[0].HasField("span")
+        whole = service.evaluate(scan(HARMLESS * 8, part_tokens=2**32 - 1))
+    assert whole.answers[0].span.stop == len(HARMLESS * 8)
+
+
+def test_key_order_does_not_change_what_a_classifier_is_shown(model):
+    engine, shown = ScriptedEngine(), []
+    fits = Fits([leaning(lengths=RowLengths(70, 70, plain=True), key_order=())])
+    state = {"a": "One.", "b": "Two.", "c": HARMLESS * 6, "d": BAD * 12}
+    with running(altered(model, engine=engine, fits=fits)) as service:
+        for sent in (state, dict(reversed(state.items()))):
+            engine.reset()
+            answers = service.evaluate(scan(sent, pb.Question(id="t", classifier="team"))).answers
+            shown.append((answers[0], [prompt.token_ids for prompt in engine.prompts]))
+    assert shown[0] == shown[1]
+
+
+def test_a_shortlist_asks_again_about_each_part(blending):
+    options = [pb.Option(name=f"topic {n}") for n in range(30)]
+    many, engine = pb.Question(id="q", choice=pb.Choice(options=options)), ScriptedEngine()
+    with running(altered(blending, engine=engine)) as service:
+        [answer] = service.evaluate(scan(HARMLESS * 3, many, part_tokens=8)).answers
+    assert (answer.readout, answer.span.stop) == (pb.READOUT_SHORTLIST, len(HARMLESS) - 1)
+    assert sum(len(prompt.labels) == 10 for prompt in engine.prompts) == 3
 
 
 def test_a_cancelled_scan_sends_no_more_parts(knowing):

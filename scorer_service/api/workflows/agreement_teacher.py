@@ -74,6 +74,8 @@ class ModelTeacher:
         return np.array([self._ledger.of(line)[question].probabilities for line in lines])
 
     def _ask(self, wanted: Iterable[tuple[int, set[int]]]) -> None:
+        under_way = dict[int, list[int]]()  # For each row, the questions that were sent.
+
         def requests() -> Iterator[tuple[int, pb.EvaluateRequest]]:
             for row, numbers in wanted:
                 if self._out.is_done(line := self._texts.lines[row]):
@@ -81,12 +83,19 @@ class ModelTeacher:
                 missing = self.answers.keys() - self._ledger.of(line).keys()
                 asked = missing | self._classifiers if missing <= numbers else missing & numbers
                 if asked:
-                    questions = [self._questions[number] for number in sorted(asked)]
+                    under_way[row] = sorted(asked)
+                    questions = [self._questions[number] for number in under_way[row]]
                     yield row, pb.EvaluateRequest(state=self._texts.state(row), questions=questions)
                 elif not missing:
                     self._save(row, pb.EvaluateResponse())
 
-        self._out.ask_model(requests(), self._save)
+        def save(row: int, outcome: Outcome) -> None:
+            asked = under_way.pop(row)
+            if isinstance(outcome, ScorerError):
+                outcome.renumber_questions(asked)
+            self._save(row, outcome)
+
+        self._out.ask_model(requests(), save)
 
     def _find_classifiers(self, ids: Collection[str]) -> None:
         """One also answers those who send its question's words, as the first response shows."""

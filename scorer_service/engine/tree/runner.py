@@ -46,7 +46,8 @@ class TreeRunner:
         needed: set[Node] = set()
         for node in nodes:
             needed.update(itertools.takewhile(lambda above: above not in needed, node.lineage()))
-        cached = job.trace.cached_tokens = sum(node.computed for node in needed)
+        cached = sum(node.computed for node in needed)
+        job.trace.cached_tokens += cached
         job.trace.cache_hit = cached >= len(job.prompts[0].shared) > 0
 
     def pin(self, opening: TokenIds, known: Memory | None = None) -> Memory:
