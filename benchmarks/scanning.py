@@ -11,6 +11,7 @@ import json
 import random
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,6 +19,8 @@ from typing import Any
 import pandas as pd  # type: ignore[import-untyped]
 
 from scorer_service import Scorer
+from scorer_service.quality.result_cache import CachedEngine, ResultCache
+from scorer_service.service.served_model import ServedModel
 
 
 def rows_of(path: Path) -> list[tuple[str, bool]]:
@@ -69,6 +72,12 @@ def measure(scorer: Scorer, path: Path, given: argparse.Namespace) -> None:
         )
 
 
+async def remember(folder: Path, served: ServedModel) -> None:
+    """The documents repeat their harmless lines, and each need be computed only once."""
+    cache = ResultCache(folder / "scans.sqlite")
+    served.evaluator.engine = CachedEngine(served.evaluator.engine, "", cache)
+
+
 def _share(found: list[bool]) -> str:
     return f"{sum(found)} of {len(found)}"
 
@@ -80,9 +89,10 @@ if __name__ == "__main__":
     parser.add_argument("--model")
     parser.add_argument("--fit", type=int, default=0, metavar="ROWS")
     parser.add_argument("--singles", type=int, default=40)
-    parser.add_argument("--documents", type=int, nargs=2, default=[30, 10], help="at 10 and 100")
+    parser.add_argument("--documents", type=int, nargs=2, default=[40, 20], help="at 10 and 100")
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as fits, Scorer(arguments.model, fits=fits) as opened:
+        opened.session.run(partial(remember, Path(fits)))
         for file in arguments.files:
             measure(opened, file, arguments)

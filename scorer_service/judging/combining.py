@@ -10,15 +10,16 @@ from scorer_service.judging.questions import Kind
 
 YES, NO = 0, 1
 SMALLEST = 1e-300
-# Each part is one more chance of a false alarm, so the odds of a yes are divided by the number of
-# parts to this power. At 1 too much is missed, and at 1/2 too many harmless texts are a yes.
-LENGTH_POWER = 2 / 3
+# Each part is one more chance of a false alarm. The highest of n harmless log-odds grows as
+# sqrt(ln n), so that much times a penalty is taken off. A fit's log-odds spread twice as widely.
+UNFITTED_PENALTY, FITTED_PENALTY = 0.5, 1.0
 
 
 class Combination:
     """It keeps one part for each option, however many there are."""
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: Kind, fitted: bool) -> None:
+        self._penalty = FITTED_PENALTY if fitted else UNFITTED_PENALTY
         self._kind, self.parts = kind, 0
         self._likeliest: dict[int, tuple[float, Answer]] = {}  # For each option, with its log-odds.
         self._sum = np.zeros(1)
@@ -64,5 +65,5 @@ class Combination:
         if self._kind is not Kind.YES_NO:
             return [math.log(max(share, SMALLEST)) for share in self._sum / np.sum(self._sum)]
         # Where many parts are a yes, the mean of the odds is the higher.
-        corrected = self._likeliest[YES][0] - LENGTH_POWER * math.log(self.parts)
+        corrected = self._likeliest[YES][0] - self._penalty * math.sqrt(math.log(self.parts))
         return [max(corrected, float(self._summed_odds) - math.log(self.parts)), 0]

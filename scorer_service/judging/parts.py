@@ -11,12 +11,9 @@ from typing import Any, NamedTuple
 from scorer_service.judging.answers import Span
 from scorer_service.judging.questions import JsonText
 
+SENTENCE_END = re.compile(r"[.!?\u2026]['\")\u201d\u2019]*\s+|[\u3002\uff01\uff1f\u061f\u0964]\s*")
 # The ends of lines, of sentences and of words. Text is cut at the first kind that is enough.
-BREAKS = (
-    re.compile(r"\n\s*"),
-    re.compile(r"[.!?\u2026]['\")\u201d\u2019]*\s+|[\u3002\uff01\uff1f\u061f\u0964]\s*"),
-    re.compile(r"\s+"),
-)
+BREAKS = (re.compile(r"\n\s*"), SENTENCE_END, re.compile(r"\s+"))
 OVERLAP = 1 / 4
 SHORT_ROOM = 2  # An object's short fields may be as long as so many parts.
 # A text with more characters than this for each token of room is cut without being counted.
@@ -149,10 +146,14 @@ def _text_pieces(
     for end in itertools.chain(ends, [stop]):
         if end > start:
             length = size.of(text[start:end].removesuffix(" "))
-            if length > size.most and breaks:
-                yield from _text_pieces(text, start, end, size, breaks[1:])
-            else:
+            inner = _text_pieces(text, start, end, size, breaks[1:])
+            if length <= size.most or not breaks:
                 yield _Piece(start, end, length)
+            elif breaks[0] is SENTENCE_END:  # A few words alone say too little.
+                for run in _runs(inner, size._replace(usual=(size.usual + size.most) // 2)):
+                    yield _Piece(run[0].start, run[-1].stop, sum(piece.length for piece in run))
+            else:
+                yield from inner
             start = end
 
 

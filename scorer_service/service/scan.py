@@ -14,12 +14,15 @@ from scorer_service.intake.turns import Steps
 from scorer_service.judging.answers import Answer, Span
 from scorer_service.judging.combining import Combination
 from scorer_service.judging.parts import Count, PartSize, parts_of
-from scorer_service.judging.questions import JsonText, Request
+from scorer_service.judging.questions import JsonText, Kind, Request
 from scorer_service.judging.state_text import values_text, with_keys_in
 from scorer_service.service.evaluator import Evaluator
 from scorer_service.service.plan import Plan, QuestionPlan
 
 PART_TOKENS = 96
+# One harmless sentence beside a yes can turn it into a no. So for yes or no, only very short
+# sentences are joined, and only a short line stays whole.
+YES_NO_JOINED_TOKENS, YES_NO_PART_TOKENS = 16, 48
 # So much work is planned and sent to the engine at once.
 WAVE_TOKENS, WAVE_PROMPTS = 2048, 256
 
@@ -67,7 +70,7 @@ class Scan:
     async def _score(
         self, namespace: str, trace: Trace, advanced: Callable[[], None]
     ) -> list[Answer]:
-        found = [Combination(item.question.kind) for item in self._blank.questions]
+        found = [Combination(q.question.kind, bool(q.classifier)) for q in self._blank.questions]
         misread = [False] * len(found)  # Whether a classifier could not take in some part.
         planned, was_bulk = self._planned(), trace.bulk
         while wave := await asyncio.to_thread(_next_wave, planned):
@@ -93,7 +96,7 @@ class Scan:
         """None is a step that is not yet a part."""
         request, groups = self._request, defaultdict[_Cutting, list[int]](list)
         for index, item in enumerate(self._blank.questions):
-            groups[self._cutting(item.classifier)].append(index)
+            groups[self._cutting(item)].append(index)
         for (size, key_order, as_text), asked in groups.items():
             questions = tuple(request.questions[index] for index in asked)
             ids = tuple(request.ids[index] for index in asked) if request.ids else ()
@@ -108,18 +111,22 @@ class Scan:
                     raise
                 yield span, asked, plan
 
-    def _cutting(self, fit: Fit | None) -> _Cutting:
+    def _cutting(self, item: QuestionPlan) -> _Cutting:
+        size = self._size(fit := item.classifier, item.question.kind)
         if not fit or not isinstance(self._request.state, JsonText):
-            return _Cutting(self._size(fit))
-        return _Cutting(self._size(fit), fit.key_order, bool(fit.lengths and fit.lengths.plain))
+            return _Cutting(size)
+        return _Cutting(size, fit.key_order, bool(fit.lengths and fit.lengths.plain))
 
-    def _size(self, fit: Fit | None) -> PartSize:
+    def _size(self, fit: Fit | None, kind: Kind) -> PartSize:
         if fit and fit.lengths and not self._request.part_tokens:
             return PartSize(len, fit.lengths.median, fit.lengths.long)
         count = self._model_tokens if not fit or fit.reads_language_model else self._encoder_tokens
         if count not in self._sizes:
             self._sizes[count] = self._size_in_context(count)
-        return self._sizes[count]
+        if kind is not Kind.YES_NO or self._request.part_tokens:
+            return self._sizes[count]
+        most = min(self._sizes[count].most, YES_NO_PART_TOKENS)
+        return PartSize(count, min(most, YES_NO_JOINED_TOKENS), most)
 
     def _size_in_context(self, count: Count) -> PartSize:
         prompts = (view.prompt for item in self._blank.questions for view in item.reading.views)

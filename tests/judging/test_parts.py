@@ -126,7 +126,7 @@ def test_words_that_a_tokenizer_does_not_know_still_fill_a_part():
 
 
 def combined(kind, *parts):
-    found = Combination(kind)
+    found = Combination(kind, fitted=True)
     for at, probabilities in enumerate(parts):
         found.add(Answer(probabilities, 1, span=Span(at, at + 1)))
     return found
@@ -136,8 +136,8 @@ def test_many_parts_need_a_clearer_yes():
     def among_harmless(yes, count):
         return combined(Kind.YES_NO, *[(0.01, 0.99)] * (count - 1), (yes, 1 - yes))
 
-    assert among_harmless(0.9, 8).result().probabilities[0] == pytest.approx(9 / (9 + 4))
-    faint, clear = among_harmless(0.9, 125), among_harmless(0.99, 125)
+    assert among_harmless(0.9, 8).result().probabilities[0] == pytest.approx(0.680, abs=1e-3)
+    faint, clear = among_harmless(0.85, 125), among_harmless(0.99, 125)
     assert (faint.result().best, faint.overrules_a_yes, faint.result().span[0]) == (1, True, 124)
     assert (clear.result().best, clear.overrules_a_yes) == (0, False)
 
