@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 from dataclasses import replace
 
 import pytest
@@ -26,6 +27,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A developer's own settings must not reach the servers under test.
 Settings.model_config["env_file"] = None
