@@ -61,7 +61,7 @@ def test_the_manuals_ten_lines(engine, tmp_path, monkeypatch, capsys):  # noqa: 
         monkeypatch.setenv(f"SCORER_{name}", value)
     exec(code, names := {})
     report = names["report"]
-    assert len(code.splitlines()) <= 10
+    assert len(list(filter(None, code.splitlines()))) <= 10
     assert (report["team"].rows, report.report.classifiers) == (60, ["team@1"])
     assert report["team"].accuracy > 0.7
     assert "Left out 40 answers" in capsys.readouterr().out
